@@ -1,0 +1,1 @@
+"""Gluon building blocks for Hopper."""

@@ -1,0 +1,51 @@
+"""Matrix products at a chosen precision, and the triangular inverse built from them, for Triton kernels.
+
+A precision is one of:
+
+- "bf16": operands rounded to bfloat16.
+- "tf32": operands rounded to float16's 11 bits, with float32's range.
+- "tf32x3", "ieee": float32 accuracy, from three TF32 products or from the hardware's own.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """x as `product` takes it."""
+    if PRECISION == "bf16":
+        return x.to(tl.bfloat16)
+    elif PRECISION == "tf32" and x.dtype == tl.float32:
+        # Tensor cores truncate, which biases every product, so round first. A float addition keeps NaN.
+        half_place = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True) * 2.0**-11
+        return ((x + half_place).to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """a @ b in float32."""
+    if a.dtype == b.dtype and a.dtype != tl.float32:
+        return tl.dot(a, b)
+    elif PRECISION == "bf16":
+        return tl.dot(operand(a, PRECISION), operand(b, PRECISION))
+    else:
+        return tl.dot(operand(a, PRECISION), operand(b, PRECISION), input_precision=PRECISION)
+
+
+@triton.jit
+def invert_triangle(n: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """(I - n)^-1 for a strictly triangular n of up to 64 rows.
+
+    Doubling: X <- X + X n_s X, where n_s joins pairs of inverted blocks of size s. It never forms powers of n,
+    which cancel catastrophically when keys are similar.
+    """
+    index = tl.arange(0, n.shape[0])
+    level = index[:, None] ^ index[None, :]
+    x = tl.where(level == 0, 1.0, tl.where(level == 1, n, 0.0))
+    for bit in tl.static_range(1, 6):
+        if (1 << bit) < n.shape[0]:
+            x += product(product(x, tl.where(level >> bit == 1, n, 0.0), PRECISION), x, PRECISION)
+    return x

@@ -1,0 +1,112 @@
+"""The `torch` back end: the chunked form in differentiable PyTorch operations, for any device and dtype.
+
+Inside, tensors are [B, chunks, H, HV / H, rows, columns], so that grouped heads broadcast. docs/kernels.md has the
+equations; here tokens run along rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime.sequences import cut
+
+_CHUNK = 64
+_GROUP = 16
+"""Chunks are prepared this many at a time, which bounds the float32 temporaries."""
+
+
+class _Tiles(NamedTuple):
+    """What a chunk needs besides the state S."""
+
+    v: Tensor
+    recall: Tensor  # U = solve (v - recall S)
+    solve: Tensor
+    read: Tensor  # o = read S + scores U
+    scores: Tensor
+    write: Tensor  # S <- (keep + change) S + write U
+    keep: Tensor
+    change: Tensor
+
+
+def chunk_forward(problem: Problem) -> tuple[Tensor, Tensor | None]:
+    _, tokens, heads, _ = problem.v.shape
+    key_heads = problem.k.shape[2]
+    if problem.initial_state is None:
+        initial = problem.v.new_zeros((), dtype=problem.state_dtype).expand(problem.state_shape)
+    else:
+        initial = problem.initial_state.to(problem.state_dtype)
+    initial = (initial.mT if problem.state_v_first else initial).unflatten(1, (key_heads, heads // key_heads))
+
+    if tokens == 0 or problem.sequences == 0:
+        # Empty sums keep every input in the graph, with zero gradients.
+        zero = sum(x[:0].sum().to(problem.v.dtype) for x in problem.tensors if x is not None)
+        o, final = problem.v.new_zeros(problem.v.shape) + zero, initial.clone()
+    else:
+        with torch.autocast(problem.v.device.type, enabled=False):
+            o, final = _scan(problem, initial)
+    final = final.flatten(1, 2)
+    return o, (final.mT if problem.state_v_first else final).contiguous() if problem.output_final_state else None
+
+
+def _scan(problem: Problem, initial: Tensor) -> tuple[Tensor, Tensor]:
+    """Carry one state through all chunks in turn. When packed, it is exchanged where a sequence starts and ends."""
+    tokens, sequences, packed = problem.v.shape[1], problem.sequences, problem.cu_seqlens is not None
+    # Each packed sequence fills a whole number of chunks, so many short ones get short chunks.
+    size = min(_CHUNK, max(8, 2 * tokens // sequences) if packed else tokens)
+    chunks = cut(problem.cu_seqlens, tokens, size, problem.v.device)
+    inputs = [chunks.gather(x).split(_GROUP, dim=1) for x in (problem.q, problem.k, problem.v, problem.g, problem.beta)]
+
+    # The spare last row takes the states of chunks that end no sequence.
+    state, final = (initial[:1], torch.cat([initial, initial[:1]])) if packed else (initial, initial)
+    targets = torch.where(chunks.last, chunks.sequence, sequences)
+    outputs = []
+    for number, (q, k, v, g, beta) in enumerate(zip(*inputs, strict=True)):
+        group = slice(number * _GROUP, (number + 1) * _GROUP)
+        tiles = _prepare(problem, q, k, v, g, beta, chunks.present[group])
+        starts = initial.index_select(0, chunks.sequence[group]).split(1) if packed else ()
+        first, ends = chunks.first[group], []
+        for c, chunk in enumerate(zip(*(x.unbind(1) for x in tiles), strict=True)):
+            o, state = _step(torch.where(first[c], starts[c], state) if packed else state, _Tiles(*chunk))
+            outputs.append(o.flatten(1, 2).transpose(1, 2).to(v.dtype))
+            ends += [state] if packed else []
+        final = final.index_copy_(0, targets[group], torch.cat(ends)) if packed else state
+    del inputs
+    return chunks.scatter(torch.stack(outputs, dim=1)), final[:sequences]
+
+
+def _step(state: Tensor, tiles: _Tiles) -> tuple[Tensor, Tensor]:
+    u = tiles.solve @ (tiles.v - tiles.recall @ state)
+    update = torch.addcmul(tiles.write @ u, tiles.change, state)
+    return tiles.read @ state + tiles.scores @ u, torch.addcmul(update, tiles.keep, state)
+
+
+def _prepare(problem: Problem, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, present: Tensor) -> _Tiles:
+    """The tiles of several chunks, from inputs of shape [B, chunks, size, heads, ...]."""
+    q, k, v, g, beta = (x.to(problem.state_dtype) for x in (q, k, v, g, beta))
+    g, beta = (torch.where(present[..., None], x, 0)[..., None] for x in _activate(problem, g, beta))
+    q, k, v, g, beta = (x.transpose(2, 3).unflatten(2, (q.shape[3], -1)) for x in (q, k, v, g, beta))
+    if problem.l2norm:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    q = q * problem.scale
+
+    # Each span of tokens is summed on its own: a difference of running sums fails after strong decay.
+    size = g.shape[-2]
+    decay = g.expand(*g.shape[:-1], size).tril(-1).cumsum(-2).exp().tril()
+    gate = g.cumsum(-2)
+    total, since_start, until_end = gate[..., -1:, :], gate.exp(), decay[..., -1:, :].mT
+    identity = torch.eye(size, dtype=g.dtype, device=g.device)
+    lower = (k @ k.mT) * decay * beta
+    solve = torch.linalg.solve_triangular(lower, identity * beta, upper=False, unitriangular=True)
+    # Near 1 the decay is applied as 1 + expm1, so that the same rounding does not build up chunk after chunk.
+    near = total > -1 / 16
+    keep, change = torch.where(near, 1, total.exp()), torch.where(near, total.expm1(), 0)
+    return _Tiles(v, k * since_start, solve, q * since_start, (q @ k.mT) * decay, (k * until_end).mT, keep, change)
+
+
+def _activate(problem: Problem, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    if problem.A_log is not None:
+        g = g if problem.dt_bias is None else g + problem.dt_bias.to(g.dtype)
+        g = -problem.A_log.to(g.dtype).exp() * torch.nn.functional.softplus(g, threshold=40)
+    return g, problem.beta_range * beta.sigmoid() if problem.beta_range else beta

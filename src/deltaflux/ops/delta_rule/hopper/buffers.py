@@ -1,0 +1,66 @@
+"""What the roles of the forward kernel share. `chunk_forward` has the equations and the protocol."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from deltaflux.device.hopper.chunks import CHUNK
+from deltaflux.device.hopper.layouts import SHARED_TILE, SHARED_VECTOR
+from deltaflux.device.hopper.rings import make_ring
+
+
+class Vectors(NamedTuple):
+    """Rings of float32 vectors, each with an entry for every token of a chunk."""
+
+    # From the load role.
+    gate: gl.shared_memory_descriptor  # The running sum of g.
+    beta: gl.shared_memory_descriptor
+    limit: gl.shared_memory_descriptor  # The largest |k|^2 that the float16 inverse allows.
+    # From the tile role to itself, which turns rows into columns.
+    key: gl.shared_memory_descriptor
+    query: gl.shared_memory_descriptor
+    # The scan role's factors. The load role writes the first four, and the tile role folds the norms into them.
+    decay: gl.shared_memory_descriptor  # For S; all entries are equal.
+    recall: gl.shared_memory_descriptor  # For S K^T.
+    read: gl.shared_memory_descriptor  # For S Q^T.
+    write: gl.shared_memory_descriptor  # For Y, on its way to the state.
+    mix: gl.shared_memory_descriptor  # For Y, on its way to the output; float16 only.
+    output: gl.shared_memory_descriptor  # For O; float16 only.
+
+
+class Buffers(NamedTuple):
+    """Rings in shared memory, indexed by chunk."""
+
+    q: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    v: gl.tuple  # One ring for each scan role.
+    inverse: gl.shared_memory_descriptor
+    scores: gl.shared_memory_descriptor
+    vectors: Vectors
+    loaded: gl.shared_memory_descriptor
+    ready: gl.shared_memory_descriptor
+    done: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def allocate_buffers(
+    dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, TILE_STAGES: gl.constexpr, SCANS: gl.constexpr
+) -> Buffers:
+    # Every ring is its own allocation: the compiler puts a barrier between accesses to the same one.
+    vectors, values = (), ()
+    for _ in gl.static_range(11):
+        vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], SHARED_VECTOR),)
+    for _ in gl.static_range(SCANS):
+        values += (gl.allocate_shared_memory(dtype, [STAGES, CHUNK, 64], SHARED_TILE),)
+    return Buffers(
+        gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
+        gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
+        values,
+        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
+        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
+        Vectors(*vectors),
+        make_ring(STAGES, 2),
+        make_ring(STAGES, 1),
+        make_ring(STAGES, SCANS),
+    )

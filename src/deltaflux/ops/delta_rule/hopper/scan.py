@@ -1,0 +1,142 @@
+"""The scan role: 64 rows of the transposed state, carried in registers from chunk to chunk."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from deltaflux.device.hopper.chunks import CHUNK, Span, chunk_box
+from deltaflux.device.hopper.compat import barrier, tma_store
+from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SHARED_TILE, SQUARE, accumulator, left_operand, scale_rows
+from deltaflux.device.hopper.rings import await_step, slot
+from deltaflux.device.states import state_pointers
+from deltaflux.ops.delta_rule.hopper.buffers import Buffers
+
+
+@gluon.jit
+def _narrow(x: gl.tensor, least: gl.tensor, dtype: gl.constexpr, result: gl.constexpr) -> gl.tuple:
+    """x as a 16-bit left operand, and the unit that each of its rows is measured in.
+
+    bfloat16 has float32's range, so its units are 1. For float16 a unit is the power of two that brings the row's
+    largest entry, or `least`, to between 2^14 and 2^15.
+    """
+    unit = gl.full([64], 1.0, gl.float32, ROWS)
+    if dtype == gl.float16:
+        largest = gl.maximum(gl.convert_layout(gl.max(gl.abs(x), 1), ROWS, assert_trivial=True), least)
+        exponent = gl.maximum(largest.to(gl.int32, bitcast=True) >> 23, 27) - 14
+        unit = (exponent << 23).to(gl.float32, bitcast=True)
+        x = scale_rows(x, _reciprocal(unit))
+    return left_operand(x.to(dtype), result), unit
+
+
+@gluon.jit
+def _reciprocal(unit: gl.tensor) -> gl.tensor:
+    """1 / unit for a power of two, exactly."""
+    return ((254 << 23) - unit.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _times(x: gl.tensor, vectors: gl.shared_memory_descriptor, chunk: gl.tensor) -> gl.tensor:
+    return x * slot(vectors, chunk).load(COLUMNS)[None, :]
+
+
+@gluon.jit
+def _step(
+    state: gl.tensor,
+    buffers: Buffers,
+    chunk: gl.tensor,
+    o_chunks: tma.tensor_descriptor,
+    box: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    PART: gl.constexpr,
+    EARLY: gl.constexpr,
+) -> gl.tensor:
+    """Write one chunk's output and return the next state. Other work is placed where a product is in flight."""
+    dtype: gl.constexpr = buffers.k.dtype
+    STATE: gl.constexpr = state.type.layout
+    HALF: gl.constexpr = dtype == gl.float16
+    zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
+    q, k = slot(buffers.q, chunk), slot(buffers.k, chunk)
+    vectors = buffers.vectors
+
+    narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
+    await_step(buffers.ready, chunk)
+    recalled = warpgroup_mma(narrow, k.permute((1, 0)), zero, use_acc=False, is_async=True)
+    if EARLY:
+        o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False, is_async=True)
+    v = slot(buffers.v[PART], chunk).permute((1, 0)).load(SQUARE)
+
+    # Y = (V - S K^T e) T
+    recalled = scale_rows(warpgroup_mma_wait(1 if EARLY else 0, deps=[recalled]), state_unit)
+    residual, y_unit = _narrow(v.to(gl.float32) + _times(recalled, vectors.recall, chunk), 0.0, dtype, SQUARE)
+    if not EARLY:
+        o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False, is_async=True)
+    if EARLY < 2:
+        o, narrow = warpgroup_mma_wait(0, deps=[o, narrow])
+    y = warpgroup_mma(residual, slot(buffers.inverse, chunk), zero, use_acc=False, is_async=True)
+    if EARLY == 2:
+        o, narrow = warpgroup_mma_wait(1, deps=[o, narrow])
+    o = _times(o, vectors.read, chunk)
+    decay = slot(vectors.decay, chunk).load(ROWS)
+    state = scale_rows(state, decay)
+    tma.store_wait(0)
+    y, residual = warpgroup_mma_wait(0, deps=[y, residual])
+    y = scale_rows(y, y_unit)
+
+    # O = S Q^T e + Y P and S = S e_last + (Y f beta) K. An accumulator takes the unit of the operand added to it,
+    # and `least` keeps it finite in that unit.
+    least = state_unit * 2.0**-66
+    mixed, o_unit = _narrow(_times(y, vectors.mix, chunk) if HALF else y, least, dtype, SQUARE)
+    o = warpgroup_mma(mixed, slot(buffers.scores, chunk), scale_rows(o, state_unit * _reciprocal(o_unit)), is_async=True)
+    update, unit = _narrow(_times(y, vectors.write, chunk), least * decay, dtype, STATE)
+    state = warpgroup_mma(update, k, scale_rows(state, _reciprocal(unit)), is_async=True)
+    o, mixed = warpgroup_mma_wait(1, deps=[o, mixed])
+    if HALF:
+        o = _times(scale_rows(o, o_unit), vectors.output, chunk)
+    barrier()
+    staging.permute((1, 0)).store(o.to(dtype))
+    fence_async_shared()
+    state, update = warpgroup_mma_wait(0, deps=[state, update])
+    mbarrier.arrive(slot(buffers.done, chunk))
+    tma_store(o_chunks, box, staging)
+    return scale_rows(state, unit)
+
+
+@gluon.jit
+def scan_role(
+    buffers: Buffers,
+    o: tma.tensor_descriptor,
+    initial_state: gl.tensor,
+    final_state: gl.tensor,
+    span: Span,
+    chain: gl.tensor,
+    head: gl.tensor,
+    column: gl.tensor,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    V_FIRST: gl.constexpr,
+    PART: gl.constexpr,
+    EARLY: gl.constexpr,
+) -> None:
+    """Run the 64 value columns from `column + 64 PART` through the whole sequence."""
+    WIDTH: gl.constexpr = buffers.k.shape[2]
+    STATE: gl.constexpr = accumulator(WIDTH)
+    staging = gl.allocate_shared_memory(buffers.k.dtype, [CHUNK, 64], SHARED_TILE)
+    column += 64 * PART
+    value = column + gl.arange(0, 64, gl.SliceLayout(1, STATE))
+    key = gl.arange(0, WIDTH, gl.SliceLayout(0, STATE))
+    state = gl.zeros([64, WIDTH], gl.float32, STATE)
+    if initial_state is not None:
+        source, inside = state_pointers(initial_state, chain, value, key, K, V, V_FIRST)
+        state = gl.load(source, mask=inside, other=0.0).to(gl.float32)
+    for chunk in range(gl.cdiv(span.length, CHUNK)):
+        state = _step(state, buffers, chunk, o, chunk_box(span, chunk, head, column), staging, PART, EARLY)
+    if final_state is not None:
+        target, inside = state_pointers(final_state, chain, value, key, K, V, V_FIRST)
+        gl.store(target, state, mask=inside)
+    tma.store_wait(0)

@@ -1,0 +1,39 @@
+"""Argument checks. Each message names the argument, what was expected and what came."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
+    """Require a tensor of one of `dtypes`, on `device` if one is given."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {x.dtype}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} must be on {device} like the other inputs, got {x.device}")
+    return x
+
+
+def check_rank(name: str, x: Tensor, axes: str, rank: int) -> None:
+    """Require the number of dimensions of `axes`, such as "[B, T, H]"."""
+    if x.dim() != rank:
+        raise ValueError(f"{name} must have shape {axes}, got {list(x.shape)}")
+
+
+def check_shape(name: str, x: Tensor, axes: str, shape: tuple[int, ...]) -> None:
+    """Require `shape`, whose dimensions `axes` names."""
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape {axes} = {list(shape)}, got {list(x.shape)}")
+
+
+def check_flags(**flags: object) -> None:
+    """Require booleans, which catches an argument given in the wrong position."""
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {type(flag).__name__}")

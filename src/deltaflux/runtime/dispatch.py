@@ -1,0 +1,59 @@
+"""Choose a back end for a call, or say why it cannot take it."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Problem = TypeVar("Problem")
+
+BACKENDS = ("hopper", "triton", "cpu", "torch")
+"""Every name that `backend=` knows, fastest first."""
+
+_OLDEST_TRITON = (3, 6)
+
+
+def check_backend(backend: object) -> None:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
+
+
+def choose(limits: Mapping[str, Callable[[Problem], str | None]], problem: Problem, device: torch.device, backend: str | None) -> str:
+    """Return `backend` if it accepts the problem, or with None the fastest that does.
+
+    `limits` has, for each back end of the operation, a function that gives its reason to decline or None.
+    """
+    reason = None
+    for name in BACKENDS if backend is None else (backend,):
+        if name not in limits:
+            reason = "this operation does not have it"
+        elif backend is None and name == "triton" and device.type != "cuda":
+            continue  # Triton's interpreter is for debugging, so it runs only when asked for.
+        elif (reason := why_unusable(name, device) or limits[name](problem)) is None:
+            return name
+    raise ValueError(f"backend={backend!r} cannot run this call: {reason}")
+
+
+@functools.cache
+def why_unusable(backend: str, device: torch.device) -> str | None:
+    """Why a back end cannot run anything on this device, or None."""
+    if backend == "torch":
+        return None
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return f"it needs Triton 3.6 or newer, got {triton.__version__}"
+    if triton.knobs.runtime.interpret:
+        return None if backend == "triton" else "Gluon kernels do not run under TRITON_INTERPRET=1"
+    if device.type != "cuda":
+        return f"it needs tensors on a GPU, got {device}"
+    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    if backend == "hopper" and (torch.version.hip or capability != (9, 0)):
+        return f"it needs an NVIDIA GPU of compute capability 9.0, got {name}"
+    if not torch.version.hip and capability < (8, 0):
+        return f"it needs compute capability 8.0 or newer, got {name}"
+    return None

@@ -1,0 +1,69 @@
+"""Launch Triton and Gluon kernels through kept compiled kernels, which skips Triton's work on every call.
+
+A kept kernel is found by its constants and the dtypes of its arguments alone. So a kernel must list every integer,
+and every pointer that may be unaligned, in `do_not_specialize`, and give each integer a type.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+_kept: dict[tuple[Any, ...], Any] = {}
+
+
+class Launch(NamedTuple):
+    """One kernel call, described in full so that it can also be compiled without a GPU."""
+
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    constants: tuple[Any, ...]
+    warps: int
+    stages: int = 1
+    asserts: bool = False
+    dependent: bool = False  # Hopper: it may start before the last kernel ends, and calls `gdc_wait` itself.
+
+    def compile(self) -> Any:
+        """Compile for the active Triton target."""
+        return self.kernel.warmup(
+            *self.arguments,
+            *self.constants,
+            grid=(self.programs,),
+            num_warps=self.warps,
+            num_stages=self.stages,
+            debug=self.asserts,
+            sanitize_overflow=False,
+            enable_fp_fusion=True,
+            **({"launch_pdl": True} if self.dependent else {}),
+        )
+
+    def run(self, device: torch.device) -> None:
+        """Enqueue on the device's current stream."""
+        if _INTERPRET:
+            self.kernel[(self.programs,)](*self.arguments, *self.constants)
+            return
+        dtypes = [getattr(x, "dtype", x is None) for x in self.arguments]
+        key = (self.kernel.fn, device.index, self.warps, self.stages, self.dependent, self.constants, *dtypes)
+        with torch.cuda.device(device.index):
+            compiled = _kept.get(key)
+            if compiled is None:
+                compiled = _kept[key] = self.compile()
+            compiled[(self.programs, 1, 1)](*self.arguments, *self.constants)
+
+
+_INTERPRET = triton.knobs.runtime.interpret
+
+
+def with_aligned_rows(x: Tensor, multiple: int) -> tuple[Tensor, int, int, int]:
+    """A [B, T, H, D] tensor as kernels read it, and its three outer strides.
+
+    Rows are dense, the first starts on 16 bytes, and the strides are positive multiples of `multiple`, which
+    divides D. Slices of a packed projection pass as they are; any other layout is copied.
+    """
+    batch, token, head, column = x.stride()
+    if column != 1 or (batch | token | head) % multiple or not (batch and token and head) or x.data_ptr() % 16:
+        x = x.clone(memory_format=torch.contiguous_format)
+        batch, token, head, _ = x.stride()
+    return x, batch, token, head
