@@ -18,7 +18,7 @@ class Gates(NamedTuple):
     beta: tl.tensor
     g_stride: tl.tensor
     beta_stride: tl.tensor
-    rate: tl.tensor  # exp(A_log), or None when g is already the gate
+    rate: tl.tensor  # exp(A_log)
     bias: tl.tensor
 
 
@@ -55,7 +55,7 @@ def head_gates(
 
 @triton.jit
 def load_gates(gates: Gates, token: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """g and beta as they are stored. Using them is left to `activate_gates`, so that a kernel can load ahead."""
+    """g and beta as they are stored. A kernel loads them a chunk ahead of `activate_gates`, which hides the latency."""
     present = token < length
     g = tl.load(gates.g + token * gates.g_stride, mask=present, other=0.0)
     return g, tl.load(gates.beta + token * gates.beta_stride, mask=present, other=0.0)
@@ -80,16 +80,6 @@ def activate_gates(
 def inverse_norm(squares: tl.tensor) -> tl.tensor:
     """The factor that L2-normalises a row, from its sum of squares."""
     return tl.rsqrt(squares + NORM_EPSILON)
-
-
-@triton.jit
-def split_sums(g: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """g as multiples of 1/64, whose sums over a chunk are exact, and small remainders.
-
-    Summed apart, they keep the difference of two running sums precise after a token with strong decay.
-    """
-    coarse = tl.floor(g * 64.0 + 0.5) * (1.0 / 64.0)
-    return coarse, g - coarse
 
 
 @triton.jit

@@ -4,7 +4,8 @@ A precision is one of:
 
 - "bf16": operands rounded to bfloat16.
 - "tf32": operands rounded to float16's 11 bits, with float32's range.
-- "tf32x3", "ieee": float32 accuracy, from three TF32 products or from the hardware's own.
+- "split": float32 accuracy, from three TF32 products of the high and low parts of the operands.
+- "ieee": the hardware's own float32 products.
 """
 
 import triton
@@ -29,6 +30,11 @@ def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """a @ b in float32."""
     if a.dtype == b.dtype and a.dtype != tl.float32:
         return tl.dot(a, b)
+    elif PRECISION == "split":
+        a_high, b_high = operand(a, "tf32"), operand(b, "tf32")
+        small = tl.dot(a_high, b - b_high, input_precision="tf32")
+        small = tl.dot(a - a_high, b_high, small, input_precision="tf32")
+        return tl.dot(a_high, b_high, small, input_precision="tf32")
     elif PRECISION == "bf16":
         return tl.dot(operand(a, PRECISION), operand(b, PRECISION))
     else:

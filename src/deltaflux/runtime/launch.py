@@ -4,12 +4,14 @@ A kept kernel is found by its constants and the dtypes of its arguments alone. S
 and every pointer that may be unaligned, in `do_not_specialize`, and give each integer a type.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+_INTERPRET = triton.knobs.runtime.interpret
 _kept: dict[tuple[Any, ...], Any] = {}
 
 
@@ -21,6 +23,7 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     constants: tuple[Any, ...]
     warps: int
+    alternatives: Sequence[tuple[Any, ...]] = ()  # Constants that other sizes select, to be compiled along with these.
     stages: int = 1
     asserts: bool = False
     dependent: bool = False  # Hopper: it may start before the last kernel ends, and calls `gdc_wait` itself.
@@ -45,15 +48,13 @@ class Launch(NamedTuple):
             self.kernel[(self.programs,)](*self.arguments, *self.constants)
             return
         dtypes = [getattr(x, "dtype", x is None) for x in self.arguments]
-        key = (self.kernel.fn, device.index, self.warps, self.stages, self.dependent, self.constants, *dtypes)
+        key = (self.kernel.fn, device.index, self.warps, self.stages, self.dependent, *dtypes)
         with torch.cuda.device(device.index):
-            compiled = _kept.get(key)
+            compiled = _kept.get((key, self.constants))
             if compiled is None:
-                compiled = _kept[key] = self.compile()
+                for constants in (*self.alternatives, self.constants):
+                    compiled = _kept[key, constants] = self._replace(constants=constants).compile()
             compiled[(self.programs, 1, 1)](*self.arguments, *self.constants)
-
-
-_INTERPRET = triton.knobs.runtime.interpret
 
 
 def with_aligned_rows(x: Tensor, multiple: int) -> tuple[Tensor, int, int, int]:

@@ -60,7 +60,7 @@ def diagonal(blocks: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def times_transpose(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
+def _times_transpose(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """acc + a b^T within each warp. The registers that hold b are already the right operand b^T."""
     right = gl.convert_layout(gl.permute(b, (0, 2, 1)), gl.DotOperandLayout(1, BLOCKS, 2), assert_trivial=True)
     return mma_v2(left_operand(a, BLOCKS), right, acc)
@@ -78,15 +78,15 @@ def _invert_blocks(n: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     zero = gl.zeros_like(n)
     identity = gl.where(same_half & (level == 0), 1.0, zero)
     x = gl.where(same_half & (level == 1), n, identity)
-    xt = times_transpose(identity.to(dtype), x.to(dtype), zero)
+    xt = _times_transpose(identity.to(dtype), x.to(dtype), zero)
     for bit in gl.static_range(1, 4):
         joins = same_half & (level >> bit == 1) if bit < 3 else row >> 3 < column >> 3
         left = gl.where(same_half, x, 0.0).to(dtype)
-        right = times_transpose(gl.where(same_half, xt, 0.0).to(dtype), gl.where(joins, n, 0.0).to(dtype), zero)
+        right = _times_transpose(gl.where(same_half, xt, 0.0).to(dtype), gl.where(joins, n, 0.0).to(dtype), zero)
         right = gl.where(same_half if bit < 3 else row >> 3 > column >> 3, right, 0.0).to(dtype)  # (n_s X)^T
         if bit < 3:
-            xt = times_transpose(right, left, xt)
-        x = times_transpose(left, right, x)
+            xt = _times_transpose(right, left, xt)
+        x = _times_transpose(left, right, x)
     return x
 
 
@@ -100,8 +100,11 @@ def _times_block(
 
 
 @gluon.jit
-def invert_upper(n: gl.tensor, tile: gl.shared_memory_descriptor, dtype: gl.constexpr) -> None:
-    """Write (I - n)^-1 to `tile`, multiplying in `dtype`. n is zero below its diagonal, which is ignored."""
+def invert_upper(n: gl.tensor, tile: gl.shared_memory_descriptor, dtype: gl.constexpr) -> gl.tuple:
+    """(I - n)^-1, multiplying in `dtype` and overwriting `tile`. n is zero below its diagonal, which is ignored.
+
+    Also returns a ROWS vector that is not finite if anything overflowed: every value reaches the last panel.
+    """
     _, n1, n2, n3 = _split_panels(n.to(dtype))
     own = _as_panel(_invert_blocks(diagonal_blocks(n), dtype))
     # The first panel of n has no block above the diagonal, so it carries the inverted blocks D_j.
@@ -118,4 +121,4 @@ def invert_upper(n: gl.tensor, tile: gl.shared_memory_descriptor, dtype: gl.cons
     x2 = gl.where(warp == 2, own, _times_block(sum2.to(dtype), tile, 2, 0, zero))
     sum3 = _times_block(x2.to(dtype), tile, 2, 3, sum3)
     x3 = gl.where(warp == 3, own, _times_block(sum3.to(dtype), tile, 3, 0, zero))
-    tile.store(_join_panels(x0, x1, x2, x3).to(tile.dtype))
+    return _join_panels(x0, x1, x2, x3), gl.convert_layout(gl.sum(x3, 1), ROWS, assert_trivial=True)

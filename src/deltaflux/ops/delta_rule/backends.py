@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
+from types import ModuleType
 
 from torch import Tensor
 import torch
@@ -10,6 +11,7 @@ import torch
 from deltaflux.ops.delta_rule import generic
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime import dispatch
+from deltaflux.runtime.devices import describe_gpu
 from deltaflux.runtime.sequences import check_offsets
 
 
@@ -34,7 +36,7 @@ def _hopper_limit(problem: Problem) -> str | None:
     return _triton_limit(problem)
 
 
-_LIMITS: dict[str, Callable[[Problem], str | None]] = {
+LIMITS: dict[str, Callable[[Problem], str | None]] = {
     "hopper": _hopper_limit,
     "triton": _triton_limit,
     "torch": lambda problem: None,
@@ -43,13 +45,13 @@ _PACKAGES = {"hopper": "hopper", "triton": "portable"}
 
 
 def choose(problem: Problem, backend: str | None) -> str:
-    return dispatch.choose(_LIMITS, problem, problem.q.device, backend)
+    return dispatch.choose(LIMITS, problem, problem.q.device, backend)
 
 
 @functools.cache
-def _launcher(backend: str) -> Callable[[Problem, Tensor, Tensor | None], None]:
-    module = importlib.import_module(f"{__package__}.{_PACKAGES[backend]}.chunk_forward")
-    return module.launch  # type: ignore[no-any-return]
+def kernels(backend: str) -> ModuleType:
+    """The module whose `plan` gives a GPU back end's launches."""
+    return importlib.import_module(f"{__package__}.{_PACKAGES[backend]}.chunk_forward")
 
 
 def chunk_forward(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor | None]:
@@ -62,5 +64,7 @@ def chunk_forward(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor
     if backend == "torch":
         return generic.chunk_forward(problem)
     o, final_state = problem.new_outputs()
-    _launcher(backend)(problem, o, final_state)
+    device = o.device
+    for launch in kernels(backend).plan(problem, o, final_state, describe_gpu(device)):
+        launch.run(device)
     return o, final_state

@@ -13,6 +13,8 @@ from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.sequences import cut
 
 _CHUNK = 64
+_FLOAT32_CHUNK = 16
+"""With similar keys and beta near 2 the error grows with the chunk: 5e-6 at 16 tokens, and 3e-5 at 32 or 64."""
 _GROUP = 16
 """Chunks are prepared this many at a time, which bounds the float32 temporaries."""
 
@@ -54,7 +56,8 @@ def _scan(problem: Problem, initial: Tensor) -> tuple[Tensor, Tensor]:
     """Carry one state through all chunks in turn. When packed, it is exchanged where a sequence starts and ends."""
     tokens, sequences, packed = problem.v.shape[1], problem.sequences, problem.cu_seqlens is not None
     # Each packed sequence fills a whole number of chunks, so many short ones get short chunks.
-    size = min(_CHUNK, max(8, 2 * tokens // sequences) if packed else tokens)
+    longest = _FLOAT32_CHUNK if problem.v.dtype == torch.float32 else _CHUNK
+    size = min(longest, max(8, 2 * tokens // sequences) if packed else tokens)
     chunks = cut(problem.cu_seqlens, tokens, size, problem.v.device)
     inputs = [chunks.gather(x).split(_GROUP, dim=1) for x in (problem.q, problem.k, problem.v, problem.g, problem.beta)]
 

@@ -9,19 +9,21 @@ from deltaflux.device.hopper.chunks import CHUNK
 from deltaflux.device.hopper.layouts import SHARED_TILE, SHARED_VECTOR
 from deltaflux.device.hopper.rings import make_ring
 
+_TILE_STAGES = gl.constexpr(3)
+
 
 class Vectors(NamedTuple):
     """Rings of float32 vectors, each with an entry for every token of a chunk."""
 
-    # From the load role.
+    # From the gate role.
     gate: gl.shared_memory_descriptor  # The running sum of g.
+    total: gl.shared_memory_descriptor  # Its last value, in every entry.
     beta: gl.shared_memory_descriptor
-    limit: gl.shared_memory_descriptor  # The largest |k|^2 that the float16 inverse allows.
     # From the tile role to itself, which turns rows into columns.
     key: gl.shared_memory_descriptor
     query: gl.shared_memory_descriptor
-    # The scan role's factors. The load role writes the first four, and the tile role folds the norms into them.
-    decay: gl.shared_memory_descriptor  # For S; all entries are equal.
+    overflow: gl.shared_memory_descriptor  # NaN where the inverse overflowed, and zero elsewhere.
+    # From the tile role to the scan role, which multiplies by them.
     recall: gl.shared_memory_descriptor  # For S K^T.
     read: gl.shared_memory_descriptor  # For S Q^T.
     write: gl.shared_memory_descriptor  # For Y, on its way to the state.
@@ -34,7 +36,7 @@ class Buffers(NamedTuple):
 
     q: gl.shared_memory_descriptor
     k: gl.shared_memory_descriptor
-    v: gl.tuple  # One ring for each scan role.
+    v: gl.tuple  # One ring for each scan role, which overwrites v with the output.
     inverse: gl.shared_memory_descriptor
     scores: gl.shared_memory_descriptor
     vectors: Vectors
@@ -45,7 +47,7 @@ class Buffers(NamedTuple):
 
 @gluon.jit
 def allocate_buffers(
-    dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, TILE_STAGES: gl.constexpr, SCANS: gl.constexpr
+    dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, SCANS: gl.constexpr
 ) -> Buffers:
     # Every ring is its own allocation: the compiler puts a barrier between accesses to the same one.
     vectors, values = (), ()
@@ -57,8 +59,8 @@ def allocate_buffers(
         gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
         gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
         values,
-        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
-        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
+        gl.allocate_shared_memory(dtype, [_TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
+        gl.allocate_shared_memory(dtype, [_TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
         Vectors(*vectors),
         make_ring(STAGES, 2),
         make_ring(STAGES, 1),

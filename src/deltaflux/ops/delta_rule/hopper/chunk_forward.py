@@ -1,7 +1,24 @@
-"""The chunked forward pass as one warp-specialised kernel."""
+"""The chunked forward pass as one warp-specialised kernel.
+
+A program runs one value head of one sequence, or a slice of its value columns. Matrices are transposed, with tokens
+along columns, so the state S [V, K] is a left operand and never leaves registers. For a chunk, with G the running
+sum of g, e = exp(G), f = exp(G_last - G) and D[i, j] = exp(G_j - G_i) for i <= j:
+
+    T = (I + strictly upper part of beta_i D K K^T)^-1        P = scale beta_i D K Q^T
+    Y = (V - S K^T e) T        O = scale S Q^T e + Y P        S <- e_last S + (Y f beta) K
+
+Role  Warps       Waits for  Writes                       Signals
+copy  1           done       q, k, v; o to global memory  loaded
+gate  2           done       G and beta                   loaded
+tile  4, 1 or 2x  loaded     T, P and the scan's vectors  ready
+scan  4, 2 or 1x  ready      o, over v                    done
+
+Programs never wait for each other.
+"""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,11 +29,13 @@ from deltaflux.device.gates import head_gates
 from deltaflux.device.hopper.chunks import ChunkDescriptor, Span
 from deltaflux.device.sequences import sequence_bounds
 from deltaflux.ops.delta_rule.hopper.buffers import allocate_buffers
-from deltaflux.ops.delta_rule.hopper.load import load_role
+from deltaflux.ops.delta_rule.hopper.feeds import copy_role, gate_role
 from deltaflux.ops.delta_rule.hopper.scan import scan_role
 from deltaflux.ops.delta_rule.hopper.tiles import tile_role
 from deltaflux.ops.delta_rule.kernel_arguments import VARYING, shared_arguments, shared_constants
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime import guard
+from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 
 
@@ -50,61 +69,77 @@ def hopper_chunk_forward(
     V_FIRST: gl.constexpr,
     SCANS: gl.constexpr,
     STAGES: gl.constexpr,
-    TILE_STAGES: gl.constexpr,
     EARLY: gl.constexpr,
-    LOADER: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = (V + 64 * SCANS - 1) // (64 * SCANS)
-    RAW_GATE: gl.constexpr = A_log is not None
-    index, column = gl.program_id(0) // PARTS, gl.program_id(0) % PARTS * (64 * SCANS)
-    sequence, head = index // heads, index % heads
-    batch, start, length = sequence_bounds(cu_seqlens, sequence, tokens)
-
-    span = Span(batch, start, length)
-    gates = head_gates(g, beta, A_log, dt_bias, (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head), batch, start, head)
-    buffers = allocate_buffers(k.dtype, k.block_type.shape[4], STAGES, TILE_STAGES, SCANS)
+    chain, column = gl.program_id(0) // PARTS, gl.program_id(0) % PARTS * (64 * SCANS)
+    head = chain % heads
+    batch, start, length = sequence_bounds(cu_seqlens, chain // heads, tokens)
+    g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
+    gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
+    buffers = allocate_buffers(k.dtype, k.block_type.shape[4], STAGES, SCANS)
     fence_async_shared()
-    if SCANS == 2:
-        gl.warp_specialize([
-            (scan_role, (buffers, o, initial_state, final_state, span, index, head, column, K, V, V_FIRST, 0, EARLY)),
-            (scan_role, (buffers, o, initial_state, final_state, span, index, head, column, K, V, V_FIRST, 1, EARLY)),
-            (tile_role, (buffers, length, scale, 0, 1, L2NORM)),
-            (load_role, (buffers, q, k, v, gates, span, head // group, head, column, scale, RAW_GATE, BETA_RANGE)),
-        ], [4, 4, 1], [(512 - REGISTERS - LOADER) // 16 * 8, REGISTERS, LOADER])
-    else:
-        gl.warp_specialize([
-            (scan_role, (buffers, o, initial_state, final_state, span, index, head, column, K, V, V_FIRST, 0, EARLY)),
-            (tile_role, (buffers, length, scale, 0, 2, L2NORM)),
-            (tile_role, (buffers, length, scale, 1, 2, L2NORM)),
-            (load_role, (buffers, q, k, v, gates, span, head // group, head, column, scale, RAW_GATE, BETA_RANGE)),
-        ], [4, 4, 1], [REGISTERS, REGISTERS, LOADER])
-    gdc_wait()
+
+    # The second of the four warpgroups takes the other 64 columns, or else every other chunk's tiles.
+    span = Span(batch, start, length)
+    gl.warp_specialize(
+        [
+            (scan_role, (buffers, initial_state, final_state, length, chain, column, K, V, V_FIRST, 0, EARLY)),
+            (scan_role, (buffers, initial_state, final_state, length, chain, column, K, V, V_FIRST, 1, EARLY))
+            if SCANS == 2
+            else (tile_role, (buffers, length, scale, 1, 2, L2NORM)),
+            (tile_role, (buffers, length, scale, 0, 3 - SCANS, L2NORM)),
+            (copy_role, (buffers, q, k, v, o, span, head // group, head, column)),
+            (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE)),
+        ],
+        [4, 4, 1, 2],
+        [REGISTERS[0], REGISTERS[1], 24, 24],
+    )
+    if cu_seqlens is not None:
+        gdc_wait()  # For the guard kernel, which this one overlaps.
 
 
 class Config(NamedTuple):
-    scans: int
-    stages: int
-    tile_stages: int
+    scans: int  # Scan roles, of 64 value columns each.
+    stages: int  # Chunks of q, k and v in shared memory.
     early: int
-    loader: int
-    registers: int
+    registers: tuple[int, int]  # Of the second and third warpgroups; the first gets what is left.
 
 
-def plan(problem: Problem, o: Tensor, final_state: Tensor | None, config: Config = Config(1, 4, 3, 2, 40, 128)) -> Launch:
-    width = 64 if problem.q.shape[3] <= 64 else 128
-    descriptors = (
-        ChunkDescriptor(problem.q, width),
-        ChunkDescriptor(problem.k, width),
-        ChunkDescriptor(problem.v, 64),
-        ChunkDescriptor(o, 64),
-    )
-    _, _, heads, columns = o.shape
-    return Launch(
+NARROW = Config(scans=1, stages=4, early=2, registers=(136, 136))
+WIDE = Config(scans=2, stages=3, early=0, registers=(184, 120))
+_WIDE_COST = 1.7
+"""A WIDE program's time for a chunk, relative to a NARROW one's. Measured on an H100."""
+
+
+def configs(problem: Problem) -> tuple[Config, ...]:
+    """The configurations that some length or batch size can select. float16 needs too many registers for WIDE."""
+    return (NARROW, WIDE) if problem.v.shape[3] > 64 and problem.v.dtype == torch.bfloat16 else (NARROW,)
+
+
+def _programs(problem: Problem, config: Config) -> int:
+    _, _, heads, values = problem.v.shape
+    return problem.sequences * heads * -(-values // (64 * config.scans))
+
+
+def choose_config(problem: Problem, gpu: Gpu) -> Config:
+    """The one whose waves of programs end first, if sequences are equally long. Both give the same bits."""
+    narrow, wide = (-(-_programs(problem, config) // gpu.processors) for config in (NARROW, WIDE))
+    return WIDE if wide * _WIDE_COST < narrow and WIDE in configs(problem) else NARROW
+
+
+def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
+    width = 64 if problem.k.shape[3] <= 64 else 128
+    q, k = ChunkDescriptor(problem.q, width), ChunkDescriptor(problem.k, width)
+    config, constants = choose_config(problem, gpu), shared_constants(problem)
+    launch = Launch(
         hopper_chunk_forward,
-        programs=problem.sequences * heads * -(-columns // (64 * config.scans)),
-        arguments=(*descriptors, *shared_arguments(problem, final_state)),
-        constants=(*shared_constants(problem), *config),
+        programs=_programs(problem, config),
+        arguments=(q, k, ChunkDescriptor(problem.v, 64), ChunkDescriptor(o, 64), *shared_arguments(problem, final_state)),
+        constants=constants + config,
+        alternatives=[constants + other for other in configs(problem) if other != config],
         warps=4,
         dependent=problem.cu_seqlens is not None,
     )
+    return [launch] if problem.cu_seqlens is None else [guard.plan(problem.cu_seqlens, o, overlap=True), launch]

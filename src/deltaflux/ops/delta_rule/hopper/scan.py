@@ -41,8 +41,8 @@ def _reciprocal(unit: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _times(x: gl.tensor, vectors: gl.shared_memory_descriptor, chunk: gl.tensor) -> gl.tensor:
-    return x * slot(vectors, chunk).load(COLUMNS)[None, :]
+def _columns(vectors: gl.shared_memory_descriptor, chunk: gl.tensor) -> gl.tensor:
+    return slot(vectors, chunk).load(COLUMNS)[None, :]
 
 
 @gluon.jit
@@ -50,9 +50,6 @@ def _step(
     state: gl.tensor,
     buffers: Buffers,
     chunk: gl.tensor,
-    o_chunks: tma.tensor_descriptor,
-    box: gl.tuple,
-    staging: gl.shared_memory_descriptor,
     PART: gl.constexpr,
     EARLY: gl.constexpr,
 ) -> gl.tensor:
@@ -64,58 +61,66 @@ def _step(
     q, k = slot(buffers.q, chunk), slot(buffers.k, chunk)
     vectors = buffers.vectors
 
-    narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
+    tile = slot(buffers.v[PART], chunk).permute((1, 0))
+
+    # Reads of shared memory are slow while a product runs, so each is issued a product ahead of its use.
     await_step(buffers.ready, chunk)
+    v = tile.load(SQUARE)
+    if EARLY:
+        recall = _columns(vectors.recall, chunk)
+    narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
     recalled = warpgroup_mma(narrow, k.permute((1, 0)), zero, use_acc=False, is_async=True)
     if EARLY:
         o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False, is_async=True)
-    v = slot(buffers.v[PART], chunk).permute((1, 0)).load(SQUARE)
 
     # Y = (V - S K^T e) T
     recalled = scale_rows(warpgroup_mma_wait(1 if EARLY else 0, deps=[recalled]), state_unit)
-    residual, y_unit = _narrow(v.to(gl.float32) + _times(recalled, vectors.recall, chunk), 0.0, dtype, SQUARE)
+    if not EARLY:
+        recall = _columns(vectors.recall, chunk)
+    residual, y_unit = _narrow(v.to(gl.float32) + recalled * recall, 0.0, dtype, SQUARE)
+    decay = gl.exp2(slot(vectors.total, chunk).load(ROWS))
+    if EARLY:
+        read = _columns(vectors.read, chunk)
     if not EARLY:
         o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False, is_async=True)
     if EARLY < 2:
         o, narrow = warpgroup_mma_wait(0, deps=[o, narrow])
+    if not EARLY:
+        read = _columns(vectors.read, chunk)
     y = warpgroup_mma(residual, slot(buffers.inverse, chunk), zero, use_acc=False, is_async=True)
     if EARLY == 2:
         o, narrow = warpgroup_mma_wait(1, deps=[o, narrow])
-    o = _times(o, vectors.read, chunk)
-    decay = slot(vectors.decay, chunk).load(ROWS)
-    state = scale_rows(state, decay)
-    tma.store_wait(0)
+    o, state = o * read, scale_rows(state, decay)
+    if EARLY:
+        write = _columns(vectors.write, chunk)
     y, residual = warpgroup_mma_wait(0, deps=[y, residual])
     y = scale_rows(y, y_unit)
+    if not EARLY:
+        write = _columns(vectors.write, chunk)
 
     # O = S Q^T e + Y P and S = S e_last + (Y f beta) K. An accumulator takes the unit of the operand added to it,
     # and `least` keeps it finite in that unit.
     least = state_unit * 2.0**-66
-    mixed, o_unit = _narrow(_times(y, vectors.mix, chunk) if HALF else y, least, dtype, SQUARE)
+    mixed, o_unit = _narrow(y * _columns(vectors.mix, chunk) if HALF else y, least, dtype, SQUARE)
     o = warpgroup_mma(mixed, slot(buffers.scores, chunk), scale_rows(o, state_unit * _reciprocal(o_unit)), is_async=True)
-    update, unit = _narrow(_times(y, vectors.write, chunk), least * decay, dtype, STATE)
+    update, unit = _narrow(y * write, least * decay, dtype, STATE)
     state = warpgroup_mma(update, k, scale_rows(state, _reciprocal(unit)), is_async=True)
     o, mixed = warpgroup_mma_wait(1, deps=[o, mixed])
     if HALF:
-        o = _times(scale_rows(o, o_unit), vectors.output, chunk)
-    barrier()
-    staging.permute((1, 0)).store(o.to(dtype))
-    fence_async_shared()
+        o = scale_rows(o, o_unit) * _columns(vectors.output, chunk)
+    tile.store(o.to(dtype))
     state, update = warpgroup_mma_wait(0, deps=[state, update])
     mbarrier.arrive(slot(buffers.done, chunk))
-    tma_store(o_chunks, box, staging)
     return scale_rows(state, unit)
 
 
 @gluon.jit
 def scan_role(
     buffers: Buffers,
-    o: tma.tensor_descriptor,
     initial_state: gl.tensor,
     final_state: gl.tensor,
-    span: Span,
+    length: gl.tensor,
     chain: gl.tensor,
-    head: gl.tensor,
     column: gl.tensor,
     K: gl.constexpr,
     V: gl.constexpr,
@@ -126,7 +131,6 @@ def scan_role(
     """Run the 64 value columns from `column + 64 PART` through the whole sequence."""
     WIDTH: gl.constexpr = buffers.k.shape[2]
     STATE: gl.constexpr = accumulator(WIDTH)
-    staging = gl.allocate_shared_memory(buffers.k.dtype, [CHUNK, 64], SHARED_TILE)
     column += 64 * PART
     value = column + gl.arange(0, 64, gl.SliceLayout(1, STATE))
     key = gl.arange(0, WIDTH, gl.SliceLayout(0, STATE))
@@ -134,9 +138,8 @@ def scan_role(
     if initial_state is not None:
         source, inside = state_pointers(initial_state, chain, value, key, K, V, V_FIRST)
         state = gl.load(source, mask=inside, other=0.0).to(gl.float32)
-    for chunk in range(gl.cdiv(span.length, CHUNK)):
-        state = _step(state, buffers, chunk, o, chunk_box(span, chunk, head, column), staging, PART, EARLY)
+    for chunk in range(gl.cdiv(length, CHUNK)):
+        state = _step(state, buffers, chunk, PART, EARLY)
     if final_state is not None:
         target, inside = state_pointers(final_state, chain, value, key, K, V, V_FIRST)
         gl.store(target, state, mask=inside)
-    tma.store_wait(0)

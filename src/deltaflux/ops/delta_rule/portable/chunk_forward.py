@@ -5,59 +5,113 @@ Everything is transposed, with tokens along columns, so that the state is the le
 can stay in registers.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from deltaflux.device.gates import activate_gates, decay_parts, head_gates, inverse_norm, load_gates, split_sums
+from deltaflux.device.gates import activate_gates, decay_parts, head_gates, inverse_norm, load_gates
 from deltaflux.device.products import invert_triangle, product
 from deltaflux.device.sequences import sequence_bounds
 from deltaflux.device.states import state_pointers
 from deltaflux.ops.delta_rule.kernel_arguments import VARYING, shared_arguments, shared_constants
-from deltaflux.ops.delta_rule.portable.config import Config
+from deltaflux.ops.delta_rule.portable.config import choose_config
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime import guard
+from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch, with_aligned_rows
 
 
 @triton.jit
+def _decays(g: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Sums of g: from each row's token to each column's, up to each token, after each token, and over the chunk."""
+    if PRECISE:
+        # Sums of multiples of 1/64 are exact, so differences stay precise after a token with strong decay.
+        coarse = tl.floor(g * 64.0 + 0.5) * (1.0 / 64.0)
+        between, before, after, total = _sums(coarse)
+        fine = _sums(g - coarse)
+        return between + fine[0], before + fine[1], after + fine[2], total + fine[3]
+    else:
+        return _sums(g)
+
+
+@triton.jit
+def _sums(g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    sums, total = tl.cumsum(g), tl.sum(g)
+    return sums[None, :] - sums[:, None], sums, total - sums, total
+
+
+class _Rows(NamedTuple):
+    """One chunk of one head of q, k or v."""
+
+    pointers: tl.tensor  # To each token's row.
+    present: tl.tensor
+
+
+@triton.jit
+def _load(rows: _Rows, column: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """A tile that is needed both ways round is loaded twice, or Triton leaves it unswizzled in shared memory."""
+    if TRANSPOSED:
+        mask = rows.present[None, :] & (column < WIDTH)[:, None]
+        return tl.load(rows.pointers[None, :] + column[:, None], mask=mask, other=0.0)
+    else:
+        mask = rows.present[:, None] & (column < WIDTH)[None, :]
+        return tl.load(rows.pointers[:, None] + column[None, :], mask=mask, other=0.0)
+
+
+@triton.jit
 def _step(
-    state: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
+    state: tl.tuple,
+    q: _Rows,
+    k: _Rows,
     v: tl.tensor,
     g: tl.tensor,
     beta: tl.tensor,
     scale: tl.tensor,
+    K: tl.constexpr,
     L2NORM: tl.constexpr,
     PRECISION: tl.constexpr,
     INVERSE_PRECISION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """One chunk: its output [V, C] and the next state [V, K], from q and k [C, K] and v [V, C]."""
-    index = tl.arange(0, g.shape[0])
-    row, column = index[:, None], index[None, :]
-    coarse, fine = split_sums(g)
-    coarse_total, fine_total = tl.sum(coarse), tl.sum(fine)
-    coarse, fine = tl.cumsum(coarse), tl.cumsum(fine)
-    between = (coarse[None, :] - coarse[:, None]) + (fine[None, :] - fine[:, None])
-    decay = tl.where(row <= column, tl.exp2(between), 0.0)
-    read = tl.exp2(coarse + fine)
-    write = tl.exp2((coarse_total - coarse) + (fine_total - fine))
+) -> tuple[tl.tensor, tl.tuple]:
+    """One chunk's output, shaped like v [V, chunk], and the next state."""
+    CHUNK: tl.constexpr = v.shape[1]
+    KEYS: tl.constexpr = state[0].shape[1]
+    gram, scores = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+    recalled, o, q_squares = tl.zeros(v.shape, tl.float32), tl.zeros(v.shape, tl.float32), 0.0
+    keys = ()
+    for i in tl.static_range(len(state)):
+        column = i * KEYS + tl.arange(0, KEYS)
+        keys += (_load(k, column, K, False),)
+        kt, qt = _load(k, column, K, True), _load(q, column, K, True)
+        gram += product(keys[i], kt, PRECISION)
+        scores += product(keys[i], qt, PRECISION)
+        recalled += product(state[i], kt, PRECISION)
+        o += product(state[i], qt, PRECISION)
+        if L2NORM:
+            queries = _load(q, column, K, False).to(tl.float32)
+            q_squares += tl.sum(queries * queries, 1)
 
-    # Normalisation never touches q or k: it goes into the factors of the products.
-    gram, scores = product(k, k.T, PRECISION), product(k, q.T, PRECISION)
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    between, before, after, total = _decays(g, v.dtype == tl.float32)
+    decay, read = tl.where(row <= column, tl.exp2(between), 0.0), tl.exp2(before)
     recall, query = read, scale
     if L2NORM:
-        key = inverse_norm(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1))
-        query = scale * inverse_norm(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1))[None, :]
-        gram, beta, recall = gram * key[None, :], beta * key, read * key
+        # Normalisation never touches q or k: it goes into the factors of the products.
+        key = inverse_norm(tl.sum(tl.where(row == column, gram, 0.0), 0))
+        gram, beta, recall, query = gram * key[None, :], beta * key, read * key, scale * inverse_norm(q_squares)[None, :]
     decay *= beta[:, None]
     inverse = invert_triangle(tl.where(row < column, -gram * decay, 0.0), INVERSE_PRECISION)
+    y = product(v.to(tl.float32) - recalled * recall[None, :], inverse, PRECISION)
+    o = (o * read[None, :] + product(y, scores * decay, PRECISION)) * query
 
-    y = product(v.to(tl.float32) - product(state, k.T, PRECISION) * recall[None, :], inverse, PRECISION)
-    o = (product(state, q.T, PRECISION) * read[None, :] + product(y, scores * decay, PRECISION)) * query
-    keep, change = decay_parts(coarse_total + fine_total)
     # Tensor cores truncate their sums, so the state itself is added last, outside the product.
-    return o, tl.fma(state, keep, state * change + product(y * (write * beta)[None, :], k, PRECISION))
+    keep, change = decay_parts(total)
+    y *= (tl.exp2(after) * beta)[None, :]
+    next_state = ()
+    for i in tl.static_range(len(state)):
+        next_state += (tl.fma(state[i], keep, state[i] * change + product(y, keys[i], PRECISION)),)
+    return o, next_state
 
 
 _STRIDES = tuple(f"{name}_{axis}" for name in "qkv" for axis in ("batch", "token", "head"))
@@ -105,6 +159,7 @@ def triton_chunk_forward(
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     INVERSE_PRECISION: tl.constexpr,
 ) -> None:
@@ -121,24 +176,29 @@ def triton_chunk_forward(
     v += (batch * v_batch + start * v_token + head * v_head) * V_UNIT
     o += ((batch.to(tl.int64) * tokens + start) * heads + head) * V
 
-    state = tl.zeros([VALUES, KEYS], tl.float32)
-    if initial_state is not None:
-        source, inside = state_pointers(initial_state, chain, value, key, K, V, V_FIRST)
-        state = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    for first in range(0, length, CHUNK):
+    # The state is held as blocks of KEYS columns, which bounds the registers that each product's operands take.
+    state = ()
+    for i in tl.static_range((K + KEYS - 1) // KEYS):
+        block = tl.zeros([VALUES, KEYS], tl.float32)
+        if initial_state is not None:
+            source, inside = state_pointers(initial_state, chain, value, i * KEYS + key, K, V, V_FIRST)
+            block = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+        state += (block,)
+    next_g, next_beta = load_gates(gates, tl.arange(0, CHUNK), length)
+    for first in tl.range(0, length, CHUNK, num_stages=STAGES):
         token = first + tl.arange(0, CHUNK)
-        present, row = token < length, token.to(tl.int64)[:, None]
-        has_key, has_value = present[:, None] & (key < K)[None, :], present[:, None] & (value < V)[None, :]
-        q_c = tl.load(q + row * q_token * K_UNIT + key[None, :], mask=has_key, other=0.0)
-        k_c = tl.load(k + row * k_token * K_UNIT + key[None, :], mask=has_key, other=0.0)
-        v_c = tl.load(v + row * v_token * V_UNIT + value[None, :], mask=has_value, other=0.0)
-        g_c, beta_c = load_gates(gates, token, length)
-        g_c, beta_c = activate_gates(gates, g_c, beta_c, present, A_log is not None, BETA_RANGE)
-        o_c, state = _step(state, q_c, k_c, v_c.T, g_c, beta_c, scale, L2NORM, PRECISION, INVERSE_PRECISION)
-        tl.store(o + row * heads * V + value[None, :], o_c.to(o.dtype.element_ty).T, mask=has_value)
+        present = token < length
+        queries, keys = _Rows(q + token * q_token * K_UNIT, present), _Rows(k + token * k_token * K_UNIT, present)
+        values = _load(_Rows(v + token * v_token * V_UNIT, present), value, V, True)
+        decay, strength = activate_gates(gates, next_g, next_beta, present, A_log is not None, BETA_RANGE)
+        next_g, next_beta = load_gates(gates, token + CHUNK, length)
+        output, state = _step(state, queries, keys, values, decay, strength, scale, K, L2NORM, PRECISION, INVERSE_PRECISION)
+        outputs = o + (token.to(tl.int64) * heads * V)[None, :] + value[:, None]
+        tl.store(outputs, output.to(o.dtype.element_ty), mask=present[None, :] & (value < V)[:, None])
     if final_state is not None:
-        target, inside = state_pointers(final_state, chain, value, key, K, V, V_FIRST)
-        tl.store(target, state, mask=inside)
+        for i in tl.static_range(len(state)):
+            target, inside = state_pointers(final_state, chain, value, i * KEYS + key, K, V, V_FIRST)
+            tl.store(target, state[i], mask=inside)
 
 
 def _unit(x: Tensor) -> int:
@@ -151,16 +211,17 @@ def _rows(x: Tensor, unit: int) -> tuple[Tensor, int, int, int]:
     return x, batch // unit, token // unit, head // unit
 
 
-def plan(problem: Problem, o: Tensor, final_state: Tensor | None, config: Config) -> Launch:
+def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
     _, _, heads, values = o.shape
+    config = choose_config(o.dtype, problem.k.shape[3], gpu)
     k_unit, v_unit = _unit(problem.k), _unit(problem.v)
     inputs = (*_rows(problem.q, k_unit), *_rows(problem.k, k_unit), *_rows(problem.v, v_unit))
-    blocks = (config.chunk, config.keys, config.values, config.precision, config.inverse_precision)
-    return Launch(
+    launch = Launch(
         triton_chunk_forward,
         programs=problem.sequences * heads * -(-values // config.values),
         arguments=(*inputs, o, *shared_arguments(problem, final_state)),
-        constants=(*shared_constants(problem), k_unit, v_unit, *blocks),
+        constants=(*shared_constants(problem), k_unit, v_unit, *config[:-1]),
         warps=config.warps,
         stages=config.stages,
     )
+    return [launch] if problem.cu_seqlens is None else [guard.plan(problem.cu_seqlens, o, overlap=False), launch]

@@ -1,0 +1,26 @@
+"""The accuracy that every back end promises, and how it is measured."""
+
+import torch
+from torch import Tensor
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 6e-3}
+"""For outputs and states, by the dtype of q, k and v."""
+
+
+def relative_error(actual: Tensor, expected: Tensor, head_axis: int) -> float:
+    """The worst head's relative L2 error. An error under 1e-6 of the largest head's norm passes whatever the head's size.
+
+    It is NaN if either tensor holds a value that is not finite.
+    """
+    if expected.numel() == 0:
+        return 0.0
+    error, size = (x.movedim(head_axis, 0).reshape(x.shape[head_axis], -1).norm(dim=1) for x in (actual - expected, expected))
+    relative = torch.where(error > 1e-6 * size.max(), error / size, error / size.max().clamp(min=1e-300))
+    return relative.max().item() if error.isfinite().all() else float("nan")
+
+
+def result_error(actual: tuple[Tensor, Tensor | None], expected: tuple[Tensor, Tensor | None]) -> float:
+    """The worse of the errors of an output [B, T, HV, V] and a final state [N, HV, ., .], against float64 ones."""
+    pairs = zip(actual, expected, (2, 1), strict=True)
+    errors = [relative_error(a, e, axis) for a, e, axis in pairs if a is not None and e is not None]
+    return torch.tensor(errors, dtype=torch.float64).max().item()

@@ -1,0 +1,158 @@
+"""What only a GPU can show: large sizes, graphs, streams, races and device assertions."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from cases import BF16, DEVICE, FP16, FP32, RAGGED, TOLERANCE, Case, assert_right, assert_same_bits
+from deltaflux import chunk_gated_delta_rule
+from deltaflux.bench.accuracy import result_error
+from deltaflux.bench.prefill import GPU_SHAPES, Shape, exact_result, make_inputs
+from deltaflux.bench.timing import scratch_bytes
+from deltaflux.ops.delta_rule import backends
+from deltaflux.ops.delta_rule.inputs import describe
+from deltaflux.runtime.dispatch import why_unusable
+
+pytestmark = pytest.mark.gpu
+PER_TOKEN = ("q", "k", "v", "g", "beta")
+
+
+@pytest.fixture
+def _large():
+    yield
+    torch.cuda.empty_cache()
+
+
+def large(test):
+    """Tests that need much memory share one worker, and hand the memory back."""
+    return pytest.mark.xdist_group("large")(pytest.mark.usefixtures("_large")(test))
+
+
+@pytest.fixture
+def kernel(backend):
+    if backend == "torch":
+        pytest.skip("it has no kernels of its own")
+    return backend
+
+
+def assert_equivalent(actual, expected, backend):
+    """Kernels give a sequence the same bits in any batch; cuBLAS need not."""
+    if backend == "torch":
+        assert result_error(actual, [x.double() for x in expected]) <= TOLERANCE[BF16]
+    else:
+        assert_same_bits(actual, expected)
+
+
+@large
+def test_offsets_beyond_32_bits(run, backend):
+    if torch.cuda.mem_get_info()[0] < 45 * 2**30:
+        pytest.skip("needs 45 GiB")
+    k = torch.randn(16, 17477, 64, 128, dtype=BF16, device=DEVICE)
+    beta = torch.rand(16, 17477, 64, device=DEVICE)
+    inputs = {"q": k, "k": k, "v": k, "g": -0.002 * beta, "beta": beta}
+    options = {"use_qk_l2norm_in_kernel": True, "output_final_state": True}
+    assert k.numel() > 2**31
+    last = [x[-1:].clone() for x in run(inputs | options)]
+    assert_equivalent(last, run({name: x[-1:].clone() for name, x in inputs.items()} | options), backend)
+
+
+@large
+def test_more_programs_than_a_grid_axis_holds(run, backend):
+    inputs = make_inputs(Shape(16, 32, (1, 6) * 1025), "mixed", BF16, DEVICE)
+    o, final_state = run(inputs)
+    for sequences in (slice(0, 1025), slice(1025, 2050)):
+        offsets = inputs["cu_seqlens"][sequences.start : sequences.stop + 1]
+        tokens = slice(int(offsets[0]), int(offsets[-1]))
+        half = {name: inputs[name][:, tokens] for name in PER_TOKEN}
+        half |= {"initial_state": inputs["initial_state"][sequences], "cu_seqlens": offsets - offsets[0]}
+        assert_equivalent((o[:, tokens], final_state[sequences]), run(inputs | half), backend)
+
+
+@large
+@pytest.mark.parametrize("shape", [GPU_SHAPES[3], Shape(16, 32, (4096,) * 8)], ids=str)
+def test_bits_repeat_beside_a_busy_stream(run, backend, shape):
+    inputs = make_inputs(shape, "raw", BF16, DEVICE)
+    first = run(inputs)
+    assert result_error(first, exact_result(inputs)) <= TOLERANCE[BF16]
+    load, other = torch.randn(2048, 2048, dtype=BF16, device=DEVICE), torch.cuda.Stream()
+    differences = torch.zeros((), device=DEVICE)
+    for repeat in range(10 if backend == "torch" else 200):
+        with torch.cuda.stream(other):
+            for _ in range(repeat % 8):
+                load @ load
+        differences += sum((a != b).any() for a, b in zip(run(inputs), first, strict=True))
+    assert differences == 0
+
+
+@large
+def test_kernels_store_nothing_per_chunk(run, kernel):
+    inputs = make_inputs(Shape(16, 32, (8192,)), "raw", BF16, DEVICE)
+    assert scratch_bytes(lambda: run(inputs)) == 0
+
+
+def test_graph_replay_reads_new_offsets(run):
+    inputs = Case(tokens=512, offsets=(0, 256, 512, 512), raw=True).inputs()
+    run(inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = run(inputs)
+    for offsets in ((0, 1, 130, 512), (0, 70, 70, 300)):
+        inputs["cu_seqlens"].copy_(torch.tensor(offsets))
+        graph.replay()
+        assert_same_bits(result, run(inputs))
+        assert_right(result, inputs)
+
+
+def test_the_current_stream_is_used_and_the_host_never_waits(run):
+    inputs = replace(RAGGED, raw=True).inputs()
+    expected = run(inputs)
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros_like(inputs["v"])
+            torch.cuda._sleep(10**8)
+            result = run(inputs | {"v": late.copy_(inputs["v"])})
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
+def test_new_sizes_compile_nothing(backend, monkeypatch):
+    from deltaflux.runtime.launch import Launch
+
+    if reason := why_unusable(backend, DEVICE):
+        pytest.skip(reason)
+    # Triton would specialise on these ones, if it were let.
+    chunk_gated_delta_rule(**Case(tokens=1, heads=1, keys=72, values=128).inputs(), backend=backend)
+    monkeypatch.setattr(Launch, "compile", lambda self: pytest.fail("compiled again"))
+    for batch, tokens, heads in ((1, 16, 2), (3, 77, 3), (64, 3, 2)):
+        inputs = Case(tokens=tokens, batch=batch, heads=heads, keys=72, values=128).inputs()
+        assert_right(chunk_gated_delta_rule(**inputs, backend=backend), inputs)
+
+
+@pytest.mark.parametrize(("dtype", "keys", "fastest"), [(BF16, 128, "hopper"), (FP16, 96, "hopper"), (FP32, 64, "triton")])
+def test_the_default_is_the_fastest_back_end(dtype, keys, fastest):
+    expected = next(name for name in (fastest, "triton", "torch") if not why_unusable(name, DEVICE))
+    assert backends.choose(describe(**Case(dtype=dtype, keys=keys).inputs()), None) == expected
+
+
+@pytest.mark.parametrize("offsets", [(0, 90, 50), (0, 50, 10**6)], ids=["decreasing", "past-the-end"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "hopper"])
+def test_bad_offsets_fail_a_device_assertion(backend, offsets):
+    if reason := why_unusable(backend, DEVICE):
+        pytest.skip(reason)
+    program = (
+        f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import cases, deltaflux, torch\n"
+        f"deltaflux.chunk_gated_delta_rule(**cases.Case(offsets={offsets}).inputs(), backend={backend!r})\n"
+        "torch.cuda.synchronize()"
+    )
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert process.returncode != 0
+    assert "cu_seqlens must not decrease" in process.stdout + process.stderr

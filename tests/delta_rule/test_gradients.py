@@ -1,0 +1,75 @@
+"""A call that needs gradients gets the right ones, or an error."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cases import BF16, CASES, DEVICE, FP16, FP32, FP64, RAGGED, Case, assert_right, assert_same_bits, to
+from deltaflux import chunk_gated_delta_rule, reference
+from deltaflux.bench.accuracy import relative_error
+from deltaflux.runtime.dispatch import why_unusable
+
+HEAD_AXIS = {"q": 2, "k": 2, "v": 2, "initial_state": 1, "g": 2, "beta": 2, "A_log": 0, "dt_bias": 0}
+# For q, k, v and the state, and for the gates.
+TOLERANCE = {FP64: (1e-10, 1e-10), FP32: (5e-5, 2e-4), FP16: (4e-3, 1e-2), BF16: (8e-3, 2e-2)}
+
+
+def gradients(function, inputs):
+    leaves = {name: inputs[name].detach().requires_grad_() for name in HEAD_AXIS if inputs.get(name) is not None}
+    generator = torch.Generator().manual_seed(1)
+    results = [x for x in function(**inputs | leaves) if x is not None]
+    loss = sum((x * torch.randn(x.shape, generator=generator).bfloat16().to(x)).sum() for x in results)
+    return dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True), strict=True))
+
+
+def assert_right_gradients(function, inputs):
+    wide = {name: x.double() for name, x in inputs.items() if name in HEAD_AXIS and x is not None}
+    expected = gradients(reference.gated_delta_rule, to("cpu", inputs | wide))
+    for name, actual in gradients(function, inputs).items():
+        limit = TOLERANCE[inputs["v"].dtype][name not in ("q", "k", "v", "initial_state")]
+        assert relative_error(actual.cpu(), expected[name], HEAD_AXIS[name]) <= limit, name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("ragged-raw-bf16", "ragged-raw-fp16", "ragged-raw-fp32", "ragged-raw-fp64", "plain-fp32", "0-tokens"),
+        *("v-first", "three-to-a-group", "no-states", "rows-past-the-last-offset-fp32", "reset-fp32", "no-decay-fp32"),
+    ],
+)
+def test_gradients(name):
+    assert_right_gradients(chunk_gated_delta_rule, CASES[name].inputs())
+
+
+@pytest.mark.parametrize("name", ["ragged-raw-fp32", "no-states"])
+def test_compiled_gradients(name, compile_fully):
+    assert_right_gradients(compile_fully(chunk_gated_delta_rule), CASES[name].inputs())
+
+
+@pytest.mark.parametrize("name", HEAD_AXIS)
+def test_one_input_alone_gets_its_gradient(name):
+    inputs = replace(RAGGED, raw=True).inputs()
+    inputs[name].requires_grad_()
+    chunk_gated_delta_rule(**inputs)[0].sum().backward()
+    assert inputs[name].grad.abs().sum() > 0
+
+
+def test_forward_mode():
+    inputs = Case(tokens=20, dtype=FP32).inputs()
+    without_state = inputs | {"initial_state": None}  # Then the output is linear in v.
+    _, tangent = torch.func.jvp(lambda v: chunk_gated_delta_rule(**inputs | {"v": v}), (inputs["v"],), (inputs["v"],))
+    assert_right(tangent, without_state)
+
+
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
+def test_a_kernel_refuses_gradients_and_runs_without(backend):
+    if reason := why_unusable(backend, DEVICE):
+        pytest.skip(reason)
+    inputs = Case(tokens=20).inputs()
+    expected = chunk_gated_delta_rule(**inputs, backend=backend)
+    inputs["g"].requires_grad_()
+    with pytest.raises(ValueError, match="an input needs gradients"):
+        chunk_gated_delta_rule(**inputs, backend=backend)
+    with torch.no_grad():
+        assert_same_bits(chunk_gated_delta_rule(**inputs, backend=backend), expected)
