@@ -52,7 +52,9 @@ class Case:
             x |= {"g": -0.002 * x["g"].sigmoid(), "beta": x["beta"].sigmoid()}
         if self.edit:
             self.edit(x)
-        typed = [name for name in x if torch.is_tensor(x[name]) and name != "cu_seqlens"] if self.dtype == FP64 else "qkv"
+        typed = (
+            [name for name in x if torch.is_tensor(x[name]) and name != "cu_seqlens"] if self.dtype == FP64 else "qkv"
+        )
         return to(device, x | {name: x[name].to(self.dtype) for name in typed})
 
 
@@ -141,7 +143,9 @@ CASES = {
     "no-initial-state": replace(RAGGED, edit=_set(initial_state=None)),
     "scale": Case(edit=_set(scale=-1.7)),
     "v-first": replace(RAGGED, state_v_first=True),
-    "narrow-gates-and-state": replace(RAGGED, edit=_cast(g=BF16, beta=FP16, initial_state=BF16, cu_seqlens=torch.int32)),
+    "narrow-gates-and-state": replace(
+        RAGGED, edit=_cast(g=BF16, beta=FP16, initial_state=BF16, cu_seqlens=torch.int32)
+    ),
     "wide-gates-and-state": Case(edit=_cast(g=FP64, beta=FP64, initial_state=FP64)),
     "narrow-raw-gates": Case(raw=True, edit=_cast(g=BF16, beta=BF16, A_log=BF16, dt_bias=BF16)),
     "no-dt-bias": Case(raw=True, edit=_set(dt_bias=None)),
@@ -155,7 +159,8 @@ CASES = {
     "rows-before-the-first-offset": Case(tokens=100, offsets=(30, 45, 100)),
     "many-short-sequences": Case(tokens=60, offsets=(*range(0, 60, 3), 60)),
     "one-column": Case(keys=1, values=1, tokens=20, dtype=FP32),
-    "eight-columns": Case(keys=8, values=8, tokens=70),
+    "eight-columns": Case(keys=32, values=8, tokens=70),
+    "short-keys": Case(keys=8, values=8),
     "larger-than-the-kernels": Case(keys=300, values=40, tokens=70),
     "float16-state-beyond-its-range": Case(dtype=FP16, edit=_scale(initial_state=1e7, q=1e-3)),
     "float16-large-values": Case(dtype=FP16, edit=_scale(v=1.2e4, initial_state=5e4)),
@@ -177,4 +182,4 @@ CASES = {
         }
     ),
 }
-GROWING = Case(tokens=20, edit=_long_keys(-0.001))
+GROWING = Case(tokens=20, heads=1, keys=32, edit=_long_keys(-0.001))

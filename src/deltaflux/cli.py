@@ -102,7 +102,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="deltaflux", description=deltaflux.__doc__)
     parser.add_argument("--version", action="version", version=deltaflux.__version__)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    commands.add_parser("info", help="say which back ends are usable, and why the others are not").set_defaults(run=_info)
+    commands.add_parser("info", help="say which back ends are usable, and why the others are not").set_defaults(
+        run=_info
+    )
 
     demo = commands.add_parser("demo", help="run a Qwen3.5-sized prefill, and print its back end, error and speed")
     demo.add_argument("--tokens", type=_positive, default=2048, help="length of the prompt (default: 2048)")

@@ -1,6 +1,5 @@
 """Every back end against the float64 recurrence."""
 
-from dataclasses import replace
 from functools import cache
 from pydoc_data.topics import topics
 from unittest import mock
@@ -31,31 +30,27 @@ def test_the_reference_on_a_worked_example():
     assert (o.item(), state.item()) == pytest.approx((90, 3), rel=1e-14)
 
 
-def plain_chunked(inputs):
-    """The chunked form for one head in float64, with each product's operands rounded to the inputs' dtype."""
+def plain_chunked(inputs, head):
+    """One head's chunked form in float64, with the operands of each product rounded as a kernel must round them."""
     dtype = inputs["v"].dtype
 
     def rounded(x):
         return x.to(dtype).double()
 
-    state, outputs = inputs["initial_state"][0, 0].double(), []
-    chunks = (inputs[name][0, :, 0].double().split(64) for name in ("q", "k", "v", "g", "beta"))
+    state, outputs = inputs["initial_state"][0, head].double(), []
+    chunks = (inputs[name][0, :, head].double().split(64) for name in ("q", "k", "v", "g", "beta"))
     for q, k, v, g, beta in zip(*chunks, strict=True):
-        gate, identity = g.cumsum(0)[:, None], torch.eye(len(g))
+        gate, q = g.cumsum(0)[:, None], q * q.shape[1] ** -0.5
         decay = (gate - gate.T).exp().tril() * beta
-        inverse = torch.linalg.inv(identity + (decay * (k @ k.T)).tril(-1))
+        inverse = torch.linalg.inv(torch.eye(len(g)) + (decay * (k @ k.T)).tril(-1).half().double())
         y = rounded(inverse) @ rounded(v - gate.exp() * (k @ rounded(state)))
-        o = gate.exp() * (q @ rounded(state)) * q.shape[1] ** -0.5
-        outputs.append(rounded(o + rounded(decay * (q @ k.T) * q.shape[1] ** -0.5) @ rounded(y)))
+        outputs.append(rounded(gate.exp() * (q @ rounded(state)) + rounded(decay * (q @ k.T)) @ rounded(y)))
         state = gate[-1].exp() * state + k.T @ rounded((gate[-1] - gate).exp() * beta[:, None] * y)
     return torch.cat(outputs)[None, :, None], state[None, None]
 
 
-def assert_as_good_as_plain(result, inputs):
-    inputs = to("cpu", inputs)
-    dtype = inputs["v"].dtype
-    plain = 0 if dtype == FP32 else error_of(plain_chunked(inputs), inputs)
-    assert error_of(result, inputs) <= max(TOLERANCE[dtype], 2 * plain)
+def one_head(result, head):
+    return result[0][:, :, head : head + 1].cpu(), result[1][:, head : head + 1].cpu()
 
 
 @each_dtype
@@ -67,13 +62,23 @@ def test_similar_keys(run, cosine, beta, dtype):
         x["g"].fill_(-0.001)
         x["beta"].fill_(beta)
 
-    inputs = Case(tokens=512, heads=1, keys=128, dtype=dtype, edit=edit).inputs()
-    assert_as_good_as_plain(run(inputs), inputs)
+    heads = range(16 if DEVICE.type == "cuda" else 1)
+    case = Case(tokens=512, key_heads=len(heads), heads=len(heads), keys=128, values=32, dtype=dtype, edit=edit)
+    result, inputs = run(case.inputs()), case.inputs("cpu")
+    exact = reference.gated_delta_rule(**inputs)
+    ours = torch.tensor([result_error(one_head(result, head), one_head(exact, head)) for head in heads])
+    if dtype == FP32:
+        assert ours.max() <= TOLERANCE[FP32]
+    else:
+        # With beta = 1.9, the error of either implementation varies fiftyfold from key to key.
+        plain = torch.tensor([result_error(plain_chunked(inputs, head), one_head(exact, head)) for head in heads])
+        assert ours.median() <= max(TOLERANCE[dtype], 2 * plain.median())
+        assert ours.max() <= max(TOLERANCE[dtype], 2 * plain.max())
 
 
 def test_a_state_that_outgrows_float16_within_a_chunk(run):
     """Unnormalised keys make the inverse overflow float16, while the result fits bfloat16."""
-    inputs = replace(GROWING, heads=1).inputs()
+    inputs = GROWING.inputs()
     result = run(inputs)
     assert result[0].abs().max() > 1e8
     assert error_of(result, inputs) <= 20 * 2**-8  # Each of 20 tokens multiplies the error by its own rounding.

@@ -137,7 +137,9 @@ def test_new_sizes_compile_nothing(backend, monkeypatch):
         assert_right(chunk_gated_delta_rule(**inputs, backend=backend), inputs)
 
 
-@pytest.mark.parametrize(("dtype", "keys", "fastest"), [(BF16, 128, "hopper"), (FP16, 96, "hopper"), (FP32, 64, "triton")])
+@pytest.mark.parametrize(
+    ("dtype", "keys", "fastest"), [(BF16, 128, "hopper"), (FP16, 96, "hopper"), (FP32, 64, "triton")]
+)
 def test_the_default_is_the_fastest_back_end(dtype, keys, fastest):
     expected = next(name for name in (fastest, "triton", "torch") if not why_unusable(name, DEVICE))
     assert backends.choose(describe(**Case(dtype=dtype, keys=keys).inputs()), None) == expected

@@ -8,13 +8,15 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, tor
 
 
 def relative_error(actual: Tensor, expected: Tensor, head_axis: int) -> float:
-    """The worst head's relative L2 error. An error under 1e-6 of the largest head's norm passes whatever the head's size.
+    """The worst head's relative L2 error, or NaN if a value is not finite.
 
-    It is NaN if either tensor holds a value that is not finite.
+    An error under 1e-6 of the largest head's norm is measured against that norm, whatever its own head's size.
     """
     if expected.numel() == 0:
         return 0.0
-    error, size = (x.movedim(head_axis, 0).reshape(x.shape[head_axis], -1).norm(dim=1) for x in (actual - expected, expected))
+    error, size = (
+        x.movedim(head_axis, 0).reshape(x.shape[head_axis], -1).norm(dim=1) for x in (actual - expected, expected)
+    )
     relative = torch.where(error > 1e-6 * size.max(), error / size, error / size.max().clamp(min=1e-300))
     return relative.max().item() if error.isfinite().all() else float("nan")
 

@@ -20,7 +20,9 @@ def device_time(call: Call) -> float:
     call()
     with torch.cuda.graph(graph):
         call()
-    events = [(torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)) for _ in range(_REPLAYS)]
+    events = [
+        (torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)) for _ in range(_REPLAYS)
+    ]
     for start, end in events:
         flush.zero_().max()  # Reading after writing leaves no dirty lines for the timed call to evict.
         start.record()

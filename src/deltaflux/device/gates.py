@@ -84,7 +84,7 @@ def inverse_norm(squares: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decay_parts(total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """2^total as keep + change. Near 1, keep is exactly 1, so that the same rounding does not build up chunk after chunk."""
+    """2^total as keep + change. Near 1, keep is exactly 1, so that rounding does not build up over chunks."""
     x = total * (1.0 / LOG2_E)
     near = tl.abs(x) < 1.0 / 16.0
     series = x * (1.0 + x * (1.0 / 2.0 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * (1.0 / 120.0)))))

@@ -20,7 +20,9 @@ def check_backend(backend: object) -> None:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
 
 
-def choose(limits: Mapping[str, Callable[[Problem], str | None]], problem: Problem, device: torch.device, backend: str | None) -> str:
+def choose(
+    limits: Mapping[str, Callable[[Problem], str | None]], problem: Problem, device: torch.device, backend: str | None
+) -> str:
     """Return `backend` if it accepts the problem, or with None the fastest that does.
 
     `limits` has, for each back end of the operation, a function that gives its reason to decline or None.

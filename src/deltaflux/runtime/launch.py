@@ -50,7 +50,7 @@ class Launch(NamedTuple):
         dtypes = [getattr(x, "dtype", x is None) for x in self.arguments]
         key = (self.kernel.fn, device.index, self.warps, self.stages, self.dependent, *dtypes)
         with torch.cuda.device(device.index):
-            compiled = _kept.get((key, self.constants))
+            compiled: Any = _kept.get((key, self.constants))
             if compiled is None:
                 for constants in (*self.alternatives, self.constants):
                     compiled = _kept[key, constants] = self._replace(constants=constants).compile()

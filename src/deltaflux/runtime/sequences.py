@@ -30,7 +30,7 @@ class Chunks(NamedTuple):
 
     def gather(self, x: Tensor) -> Tensor:
         """[B, T, ...] to [B, chunks, size, ...], with zeros in unused places."""
-        return _select(x, self.token.flatten(), self.present.flatten()).unflatten(1, self.token.shape)
+        return _select(x, self.token.flatten(), self.present.flatten()).view(len(x), *self.token.shape, *x.shape[2:])
 
     def scatter(self, x: Tensor) -> Tensor:
         """[B, chunks, size, ...] to [B, T, ...], with zeros for tokens in no sequence."""
@@ -61,4 +61,6 @@ def cut(cu_seqlens: Tensor | None, tokens: int, size: int, device: torch.device)
     place = chunk_starts[owner] * size + index - starts[owner]
     owned = (index >= offsets[0]) & (index < offsets[-1])
     last = chunk == chunk_ends[sequence] - 1
-    return Chunks(token.clamp(0, tokens - 1), present, sequence, within == 0, last, place.clamp(0, token.numel() - 1), owned)
+    return Chunks(
+        token.clamp(0, tokens - 1), present, sequence, within == 0, last, place.clamp(0, token.numel() - 1), owned
+    )

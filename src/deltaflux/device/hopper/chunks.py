@@ -1,14 +1,12 @@
-"""TMA access to 64-token chunks of a [B, T, H, D] tensor, clipped at the end of a packed sequence.
+"""64-token chunks of a [B, T, H, D] tensor, moved by TMA.
 
-TMA clips only at the end of a dimension. So tokens get two dimensions with the same stride, `end` and `row`, and
-the base moves back 64 tokens: (end, row) is token end - 64 + row, for rows 0 to 63. A chunk of n tokens is the
-box that starts at row 64 - n. Its other rows are past the dimension, where loads give zero and stores do nothing.
-No address before the tensor is ever touched.
+TMA clips a box at the end of the tensor, not at the end of a packed sequence. So a short last chunk is cleared after
+it is loaded, and stored with a mask. Descriptors with an overlapping extra dimension would clip it in hardware,
+but they claim more memory than the tensor has, and gave illegal addresses on small tensors on an H100.
 """
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,36 +15,19 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from deltaflux.runtime.launch import with_aligned_rows
 
 CHUNK = gl.constexpr(64)
-ALIGNMENT = 8
-"""TMA needs strides of 16 bytes, which is this many 16-bit elements."""
 
-_BOX_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=5)
-
-
-class _Base(NamedTuple):
-    """An address that Triton takes for a tensor."""
-
-    tensor: Tensor
-    dtype: torch.dtype
-    offset: int
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() + self.offset
+_BOX_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
+_TILE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 class ChunkDescriptor(TensorDescriptor):  # type: ignore[misc]
-    """Boxes of 64 tokens by `width` columns of one head of a 16-bit tensor."""
+    """Boxes of 64 tokens by `width` columns of one head of a 16-bit tensor. D is a multiple of 8."""
 
     def __init__(self, x: Tensor, width: int) -> None:
         # The base class's checks take longer than the launch, and `with_aligned_rows` ensures what they ask.
-        x, batch, token, head = with_aligned_rows(x, ALIGNMENT)
-        batches, tokens, heads, columns = x.shape
-        self.dtype = x.dtype
-        self.base = _Base(x, x.dtype, -64 * token * 2)
-        self.shape = [batches, tokens + 1, 64, heads, columns]
-        self.strides = [batch, token, token, head, 1]
-        self.block_shape = [1, 1, 64, 1, width]
-        self.layout = _BOX_LAYOUT
+        self.base, *strides = with_aligned_rows(x, 8)
+        self.dtype, self.shape, self.strides = x.dtype, list(x.shape), [*strides, 1]
+        self.block_shape, self.layout = [1, 64, 1, width], _BOX_LAYOUT
 
 
 class Span(NamedTuple):
@@ -60,5 +41,24 @@ class Span(NamedTuple):
 @gluon.jit
 def chunk_box(span: Span, chunk: gl.tensor, head: gl.tensor, column: gl.tensor) -> gl.tuple:
     """The coordinates of a chunk in a `ChunkDescriptor`."""
-    count = gl.minimum(span.length - chunk * CHUNK, CHUNK)
-    return span.batch, span.start + chunk * CHUNK + count, CHUNK - count, head, column
+    return span.batch, span.start + chunk * CHUNK, head, column
+
+
+@gluon.jit
+def _rows() -> gl.tensor:
+    return gl.arange(0, CHUNK, gl.SliceLayout(1, _TILE))[:, None]
+
+
+@gluon.jit
+def clear_rows(tile: gl.shared_memory_descriptor, count: gl.tensor) -> None:
+    """Zero all but the first `count` rows. They belong to another sequence, and may hold NaN."""
+    tile.store(gl.where(_rows() < count, tile.load(_TILE), 0.0))
+
+
+@gluon.jit
+def store_rows(
+    target: gl.tensor, stride: gl.tensor, tile: gl.shared_memory_descriptor, count: gl.tensor, columns: gl.tensor
+) -> None:
+    """Write the first `count` rows and `columns` columns of a tile to global memory."""
+    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, _TILE))[None, :]
+    gl.store(target + _rows() * stride + column, tile.load(_TILE), mask=(_rows() < count) & (column < columns))

@@ -84,6 +84,7 @@ def chunk_gated_delta_rule(
         cu_seqlens=cu_seqlens,
     )
     # The dispatcher costs more than a short kernel, so only tracers go through the registered operator.
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(q) is not Tensor or q.is_meta:
+    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    if tracing or type(q) is not Tensor or q.is_meta:
         return registration.chunk_forward(problem, backend)
     return backends.chunk_forward(problem, backend)

@@ -5,8 +5,8 @@ import importlib
 from collections.abc import Callable
 from types import ModuleType
 
-from torch import Tensor
 import torch
+from torch import Tensor
 
 from deltaflux.ops.delta_rule import generic
 from deltaflux.ops.delta_rule.problem import Problem
@@ -31,8 +31,9 @@ def _hopper_limit(problem: Problem) -> str | None:
     keys, values = problem.k.shape[3], problem.v.shape[3]
     if problem.v.element_size() != 2:
         return f"it takes float16 and bfloat16, got {problem.v.dtype}"
-    if keys > 128 or keys % 8 or values % 8:
-        return f"it takes K up to 128, with K and V multiples of 8, got K = {keys} and V = {values}"
+    # Shorter keys are so alike that chunks of 64 tokens come close to the error limit of bfloat16.
+    if not 32 <= keys <= 128 or keys % 8 or values % 8:
+        return f"it takes K from 32 to 128, with K and V multiples of 8, got K = {keys} and V = {values}"
     return _triton_limit(problem)
 
 

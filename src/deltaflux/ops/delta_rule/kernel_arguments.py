@@ -1,4 +1,4 @@
-"""The arguments that every GPU kernel of the gated delta rule takes after q, k, v and o."""
+"""The arguments that every GPU kernel of the gated delta rule takes after q, k and v."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ VARYING = (
 """The arguments whose value or alignment must not be compiled in."""
 
 
-def shared_arguments(problem: Problem, final_state: Tensor | None) -> tuple[Any, ...]:
+def shared_arguments(problem: Problem, o: Tensor, final_state: Tensor | None) -> tuple[Any, ...]:
     _, tokens, heads, _ = problem.v.shape
     initial_state = _dense(problem.initial_state)
     if initial_state is not None and initial_state.data_ptr() % 16:
         initial_state = initial_state.clone()
     return (
-        *(final_state, initial_state, problem.g, problem.beta),
+        *(o, final_state, initial_state, problem.g, problem.beta),
         *(_dense(problem.A_log), _dense(problem.dt_bias), _dense(problem.cu_seqlens)),
         *problem.g.stride(),
         *problem.beta.stride(),

@@ -46,9 +46,7 @@ class Buffers(NamedTuple):
 
 
 @gluon.jit
-def allocate_buffers(
-    dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, SCANS: gl.constexpr
-) -> Buffers:
+def allocate_buffers(dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, SCANS: gl.constexpr) -> Buffers:
     # Every ring is its own allocation: the compiler puts a barrier between accesses to the same one.
     vectors, values = (), ()
     for _ in gl.static_range(11):

@@ -44,7 +44,8 @@ def hopper_chunk_forward(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
-    o: tma.tensor_descriptor,
+    o_chunks: tma.tensor_descriptor,
+    o: gl.tensor,
     final_state: gl.tensor,
     initial_state: gl.tensor,
     g: gl.tensor,
@@ -69,7 +70,6 @@ def hopper_chunk_forward(
     V_FIRST: gl.constexpr,
     SCANS: gl.constexpr,
     STAGES: gl.constexpr,
-    EARLY: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = (V + 64 * SCANS - 1) // (64 * SCANS)
@@ -78,19 +78,20 @@ def hopper_chunk_forward(
     batch, start, length = sequence_bounds(cu_seqlens, chain // heads, tokens)
     g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
     gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
-    buffers = allocate_buffers(k.dtype, k.block_type.shape[4], STAGES, SCANS)
+    buffers = allocate_buffers(k.dtype, k.block_type.shape[3], STAGES, SCANS)
     fence_async_shared()
 
     # The second of the four warpgroups takes the other 64 columns, or else every other chunk's tiles.
     span = Span(batch, start, length)
+    o += ((batch.to(gl.int64) * tokens + start) * heads + head) * V
     gl.warp_specialize(
         [
-            (scan_role, (buffers, initial_state, final_state, length, chain, column, K, V, V_FIRST, 0, EARLY)),
-            (scan_role, (buffers, initial_state, final_state, length, chain, column, K, V, V_FIRST, 1, EARLY))
+            (scan_role, (buffers, o, heads * V, initial_state, final_state, length, chain, column, K, V, V_FIRST, 0)),
+            (scan_role, (buffers, o, heads * V, initial_state, final_state, length, chain, column, K, V, V_FIRST, 1))
             if SCANS == 2
             else (tile_role, (buffers, length, scale, 1, 2, L2NORM)),
             (tile_role, (buffers, length, scale, 0, 3 - SCANS, L2NORM)),
-            (copy_role, (buffers, q, k, v, o, span, head // group, head, column)),
+            (copy_role, (buffers, q, k, v, o_chunks, span, head // group, head, column)),
             (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE)),
         ],
         [4, 4, 1, 2],
@@ -103,12 +104,11 @@ def hopper_chunk_forward(
 class Config(NamedTuple):
     scans: int  # Scan roles, of 64 value columns each.
     stages: int  # Chunks of q, k and v in shared memory.
-    early: int
     registers: tuple[int, int]  # Of the second and third warpgroups; the first gets what is left.
 
 
-NARROW = Config(scans=1, stages=4, early=2, registers=(136, 136))
-WIDE = Config(scans=2, stages=3, early=0, registers=(184, 120))
+NARROW = Config(scans=1, stages=4, registers=(144, 144))
+WIDE = Config(scans=2, stages=3, registers=(184, 120))
 _WIDE_COST = 1.7
 """A WIDE program's time for a chunk, relative to a NARROW one's. Measured on an H100."""
 
@@ -131,12 +131,12 @@ def choose_config(problem: Problem, gpu: Gpu) -> Config:
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
     width = 64 if problem.k.shape[3] <= 64 else 128
-    q, k = ChunkDescriptor(problem.q, width), ChunkDescriptor(problem.k, width)
+    descriptors = map(ChunkDescriptor, (problem.q, problem.k, problem.v, o), (width, width, 64, 64))
     config, constants = choose_config(problem, gpu), shared_constants(problem)
     launch = Launch(
         hopper_chunk_forward,
         programs=_programs(problem, config),
-        arguments=(q, k, ChunkDescriptor(problem.v, 64), ChunkDescriptor(o, 64), *shared_arguments(problem, final_state)),
+        arguments=(*descriptors, *shared_arguments(problem, o, final_state)),
         constants=constants + config,
         alternatives=[constants + other for other in configs(problem) if other != config],
         warps=4,

@@ -25,7 +25,7 @@ def copy_role(
     head: gl.tensor,
     column: gl.tensor,
 ) -> None:
-    """When a chunk is done, store its output, and load the next chunk that uses its slot."""
+    """When a chunk is done, store its output unless it is short, and load the next chunk that uses its slot."""
     SCANS: gl.constexpr = len(buffers.v)
     STAGES: gl.constexpr = buffers.k.shape[0]
     chunks = gl.cdiv(span.length, CHUNK)
@@ -34,9 +34,10 @@ def copy_role(
         loaded = slot(buffers.loaded, new)
         if old >= 0:
             await_step(buffers.done, old)
-            fence_async_shared()
-            for i in gl.static_range(SCANS):
-                tma_store(o, chunk_box(span, old, head, column + 64 * i), slot(buffers.v[i], old))
+            if old < span.length // CHUNK:
+                fence_async_shared()
+                for i in gl.static_range(SCANS):
+                    tma_store(o, chunk_box(span, old, head, column + 64 * i), slot(buffers.v[i], old))
         if new < chunks:
             mbarrier.expect(loaded, 2 * k.block_type.nbytes + SCANS * v.block_type.nbytes)
             tma_load(k, chunk_box(span, new, key_head, 0), loaded, slot(buffers.k, new))

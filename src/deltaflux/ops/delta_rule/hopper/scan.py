@@ -2,17 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from deltaflux.device.hopper.chunks import CHUNK, Span, chunk_box
-from deltaflux.device.hopper.compat import barrier, tma_store
-from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SHARED_TILE, SQUARE, accumulator, left_operand, scale_rows
+from deltaflux.device.hopper.chunks import CHUNK, store_rows
+from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, accumulator, left_operand, scale_rows
 from deltaflux.device.hopper.rings import await_step, slot
 from deltaflux.device.states import state_pointers
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
@@ -46,63 +39,37 @@ def _columns(vectors: gl.shared_memory_descriptor, chunk: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
-def _step(
-    state: gl.tensor,
-    buffers: Buffers,
-    chunk: gl.tensor,
-    PART: gl.constexpr,
-    EARLY: gl.constexpr,
-) -> gl.tensor:
-    """Write one chunk's output and return the next state. Other work is placed where a product is in flight."""
+def _step(state: gl.tensor, buffers: Buffers, chunk: gl.tensor, PART: gl.constexpr) -> gl.tensor:
+    """Overwrite one chunk of v with its output, and return the next state."""
     dtype: gl.constexpr = buffers.k.dtype
     STATE: gl.constexpr = state.type.layout
     HALF: gl.constexpr = dtype == gl.float16
     zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
     q, k = slot(buffers.q, chunk), slot(buffers.k, chunk)
     vectors = buffers.vectors
-
     tile = slot(buffers.v[PART], chunk).permute((1, 0))
 
-    # Reads of shared memory are slow while a product runs, so each is issued a product ahead of its use.
+    # Y = (V - S K^T e) T. S Q^T follows S K^T, as both at once would not fit the registers of two scan roles.
     await_step(buffers.ready, chunk)
     v = tile.load(SQUARE)
-    if EARLY:
-        recall = _columns(vectors.recall, chunk)
     narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
-    recalled = warpgroup_mma(narrow, k.permute((1, 0)), zero, use_acc=False, is_async=True)
-    if EARLY:
-        o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False, is_async=True)
-
-    # Y = (V - S K^T e) T
-    recalled = scale_rows(warpgroup_mma_wait(1 if EARLY else 0, deps=[recalled]), state_unit)
-    if not EARLY:
-        recall = _columns(vectors.recall, chunk)
-    residual, y_unit = _narrow(v.to(gl.float32) + recalled * recall, 0.0, dtype, SQUARE)
+    recalled = scale_rows(warpgroup_mma(narrow, k.permute((1, 0)), zero, use_acc=False), state_unit)
+    residual, y_unit = _narrow(v.to(gl.float32) + recalled * _columns(vectors.recall, chunk), 0.0, dtype, SQUARE)
     decay = gl.exp2(slot(vectors.total, chunk).load(ROWS))
-    if EARLY:
-        read = _columns(vectors.read, chunk)
-    if not EARLY:
-        o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False, is_async=True)
-    if EARLY < 2:
-        o, narrow = warpgroup_mma_wait(0, deps=[o, narrow])
-    if not EARLY:
-        read = _columns(vectors.read, chunk)
+    o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False)
+    read = _columns(vectors.read, chunk)
     y = warpgroup_mma(residual, slot(buffers.inverse, chunk), zero, use_acc=False, is_async=True)
-    if EARLY == 2:
-        o, narrow = warpgroup_mma_wait(1, deps=[o, narrow])
     o, state = o * read, scale_rows(state, decay)
-    if EARLY:
-        write = _columns(vectors.write, chunk)
     y, residual = warpgroup_mma_wait(0, deps=[y, residual])
     y = scale_rows(y, y_unit)
-    if not EARLY:
-        write = _columns(vectors.write, chunk)
+    write = _columns(vectors.write, chunk)
 
     # O = S Q^T e + Y P and S = S e_last + (Y f beta) K. An accumulator takes the unit of the operand added to it,
     # and `least` keeps it finite in that unit.
     least = state_unit * 2.0**-66
     mixed, o_unit = _narrow(y * _columns(vectors.mix, chunk) if HALF else y, least, dtype, SQUARE)
-    o = warpgroup_mma(mixed, slot(buffers.scores, chunk), scale_rows(o, state_unit * _reciprocal(o_unit)), is_async=True)
+    o = scale_rows(o, state_unit * _reciprocal(o_unit))
+    o = warpgroup_mma(mixed, slot(buffers.scores, chunk), o, is_async=True)
     update, unit = _narrow(y * write, least * decay, dtype, STATE)
     state = warpgroup_mma(update, k, scale_rows(state, _reciprocal(unit)), is_async=True)
     o, mixed = warpgroup_mma_wait(1, deps=[o, mixed])
@@ -117,6 +84,8 @@ def _step(
 @gluon.jit
 def scan_role(
     buffers: Buffers,
+    o: gl.tensor,
+    o_stride: gl.tensor,
     initial_state: gl.tensor,
     final_state: gl.tensor,
     length: gl.tensor,
@@ -126,9 +95,8 @@ def scan_role(
     V: gl.constexpr,
     V_FIRST: gl.constexpr,
     PART: gl.constexpr,
-    EARLY: gl.constexpr,
 ) -> None:
-    """Run the 64 value columns from `column + 64 PART` through the whole sequence."""
+    """Run the 64 value columns from `column + 64 PART` through the sequence, whose head of the output starts at `o`."""
     WIDTH: gl.constexpr = buffers.k.shape[2]
     STATE: gl.constexpr = accumulator(WIDTH)
     column += 64 * PART
@@ -139,7 +107,11 @@ def scan_role(
         source, inside = state_pointers(initial_state, chain, value, key, K, V, V_FIRST)
         state = gl.load(source, mask=inside, other=0.0).to(gl.float32)
     for chunk in range(gl.cdiv(length, CHUNK)):
-        state = _step(state, buffers, chunk, PART, EARLY)
+        state = _step(state, buffers, chunk, PART)
+    whole = length // CHUNK
+    if length % CHUNK > 0:
+        rest = o + whole.to(gl.int64) * CHUNK * o_stride + column
+        store_rows(rest, o_stride, slot(buffers.v[PART], whole), length % CHUNK, V - column)
     if final_state is not None:
         target, inside = state_pointers(final_state, chain, value, key, K, V, V_FIRST)
         gl.store(target, state, mask=inside)

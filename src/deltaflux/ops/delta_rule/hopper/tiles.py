@@ -10,7 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from deltaflux.device.gates import inverse_norm
-from deltaflux.device.hopper.chunks import CHUNK
+from deltaflux.device.hopper.chunks import CHUNK, clear_rows
+from deltaflux.device.hopper.compat import barrier
 from deltaflux.device.hopper.inverse import diagonal, diagonal_blocks, invert_upper
 from deltaflux.device.hopper.layouts import COLUMNS, LANES, ROWS, SQUARE, accumulator, upper_triangle
 from deltaflux.device.hopper.rings import await_step, slot
@@ -29,7 +30,12 @@ def _row_squares(tile: gl.shared_memory_descriptor) -> gl.tensor:
 
 @gluon.jit
 def _prepare(
-    buffers: Buffers, chunk: gl.tensor, scale: gl.tensor, L2NORM: gl.constexpr, inverse_dtype: gl.constexpr
+    buffers: Buffers,
+    chunk: gl.tensor,
+    length: gl.tensor,
+    scale: gl.tensor,
+    L2NORM: gl.constexpr,
+    inverse_dtype: gl.constexpr,
 ) -> None:
     """Write T, P and the scan's vectors."""
     dtype: gl.constexpr = buffers.k.dtype
@@ -40,6 +46,14 @@ def _prepare(
     q, k = slot(buffers.q, chunk), slot(buffers.k, chunk)
 
     await_step(buffers.loaded, chunk)
+    count = length - chunk * CHUNK
+    if count < CHUNK:
+        # A stray row of q spoils only its own output, which is never stored.
+        clear_rows(k, count)
+        for i in gl.static_range(len(buffers.v)):
+            clear_rows(slot(buffers.v[i], chunk), count)
+        fence_async_shared()
+        barrier()
     gate, total = slot(vectors.gate, chunk).load(ROWS), slot(vectors.total, chunk).load(ROWS)
     beta = slot(vectors.beta, chunk).load(ROWS)
     # Normalisation never touches q or k: it goes into the factors of the products.
@@ -101,10 +115,10 @@ def tile_role(
     if dtype != gl.float16:
         fits = gl.to_tensor(True)
         while fits & (chunk < chunks):
-            _prepare(buffers, chunk, scale, L2NORM, gl.float16)
+            _prepare(buffers, chunk, length, scale, L2NORM, gl.float16)
             fits = gl.max(slot(buffers.vectors.overflow, chunk).load(LANES).to(gl.int32, bitcast=True), 0) <= 0
             mbarrier.arrive(slot(buffers.ready, chunk), pred=fits)
             chunk += gl.where(fits, STEP, 0)
     for later in range(chunk, chunks, STEP):
-        _prepare(buffers, later, scale, L2NORM, dtype)
+        _prepare(buffers, later, length, scale, L2NORM, dtype)
         mbarrier.arrive(slot(buffers.ready, later))

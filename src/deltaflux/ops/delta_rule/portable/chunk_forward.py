@@ -99,7 +99,12 @@ def _step(
     if L2NORM:
         # Normalisation never touches q or k: it goes into the factors of the products.
         key = inverse_norm(tl.sum(tl.where(row == column, gram, 0.0), 0))
-        gram, beta, recall, query = gram * key[None, :], beta * key, read * key, scale * inverse_norm(q_squares)[None, :]
+        gram, beta, recall, query = (
+            gram * key[None, :],
+            beta * key,
+            read * key,
+            scale * inverse_norm(q_squares)[None, :],
+        )
     decay *= beta[:, None]
     inverse = invert_triangle(tl.where(row < column, -gram * decay, 0.0), INVERSE_PRECISION)
     y = product(v.to(tl.float32) - recalled * recall[None, :], inverse, PRECISION)
@@ -192,7 +197,9 @@ def triton_chunk_forward(
         values = _load(_Rows(v + token * v_token * V_UNIT, present), value, V, True)
         decay, strength = activate_gates(gates, next_g, next_beta, present, A_log is not None, BETA_RANGE)
         next_g, next_beta = load_gates(gates, token + CHUNK, length)
-        output, state = _step(state, queries, keys, values, decay, strength, scale, K, L2NORM, PRECISION, INVERSE_PRECISION)
+        output, state = _step(
+            state, queries, keys, values, decay, strength, scale, K, L2NORM, PRECISION, INVERSE_PRECISION
+        )
         outputs = o + (token.to(tl.int64) * heads * V)[None, :] + value[:, None]
         tl.store(outputs, output.to(o.dtype.element_ty), mask=present[None, :] & (value < V)[:, None])
     if final_state is not None:
@@ -219,7 +226,7 @@ def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> l
     launch = Launch(
         triton_chunk_forward,
         programs=problem.sequences * heads * -(-values // config.values),
-        arguments=(*inputs, o, *shared_arguments(problem, final_state)),
+        arguments=(*inputs, *shared_arguments(problem, o, final_state)),
         constants=(*shared_constants(problem), k_unit, v_unit, *config[:-1]),
         warps=config.warps,
         stages=config.stages,

@@ -26,6 +26,8 @@ def choose_config(dtype: torch.dtype, keys: int, gpu: Gpu) -> Config:
     # Only some AMD GPUs have TF32, and all of them have float32 products.
     eleven_bits, exact = ("ieee", "ieee") if gpu.amd else ("tf32", "split")
     if dtype == torch.float32:
-        return Config(16, 64, 16 if keys > 128 else 32, 1, exact, exact, warps=4)
+        return (
+            Config(16, 64, 16, 1, exact, exact, warps=4) if keys > 128 else Config(16, 64, 16, 2, exact, exact, warps=2)
+        )
     precision = "bf16" if dtype == torch.bfloat16 else eleven_bits
-    return Config(16, 64, 32, 2, precision, eleven_bits, warps=4 if keys > 128 else 2)
+    return Config(16, 64, 16 if keys > 128 else 32, 2, precision, eleven_bits, warps=2)
