@@ -20,6 +20,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _forget_recordings():
+    """A recording from another test would hide a configuration that this one forces."""
+    from deltaflux.runtime.replay import recordings
+
+    recordings.clear()
+
+
+@pytest.fixture(autouse=True)
 def _poison_new_tensors(monkeypatch):
     """Outputs start as NaN, so that an element a kernel fails to write cannot pass."""
     from deltaflux.ops.delta_rule.problem import Problem

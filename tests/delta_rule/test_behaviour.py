@@ -1,5 +1,7 @@
 """What every back end promises besides accuracy."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -51,6 +53,28 @@ LAYOUTS = {
 def test_strides_change_nothing(run, rows, layout):
     inputs = Case(tokens=70, key_heads=2, heads=2, raw=True, **rows).inputs()
     assert_right(run(inputs | LAYOUTS[layout](inputs)), inputs)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_calls_with_the_same_shapes_do_not_mix(run, layout):
+    """A later call may replay an earlier one's launches, which must follow the new tensors and their layouts."""
+    for seed, relayout in enumerate((dict, LAYOUTS[layout], LAYOUTS[layout], dict)):
+        inputs = Case(tokens=20, batch=2, key_heads=2, heads=2, raw=True).inputs(seed=seed)
+        assert_right(run(inputs | relayout(inputs)), inputs)
+
+
+def test_one_tensor_as_two_arguments_and_then_two_tensors(run):
+    inputs = Case(tokens=20).inputs()
+    for call in (inputs | {"q": inputs["k"]}, inputs, inputs | {"q": inputs["k"]}, inputs | {"scale": 2.0}):
+        assert_right(run(call), call)
+
+
+def test_no_tensor_outlives_a_call(run):
+    inputs = Case(tokens=20, offsets=(0, 20)).inputs()
+    tensors = [weakref.ref(x) for x in (*inputs.values(), *run(inputs)) if isinstance(x, torch.Tensor)]
+    del inputs
+    gc.collect()
+    assert [x() for x in tensors] == [None] * 9
 
 
 def test_broadcast_inputs(run):

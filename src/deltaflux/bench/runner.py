@@ -59,10 +59,10 @@ def _measure(row: Measurement, call: Callable[[], prefill.Result], exact: prefil
     if row.library.startswith(OURS) and not row.error <= tolerance:
         row.failure = f"error {row.error:.1e} is above {tolerance:.0e}"
         return
-    row.eager_us = timing.eager_time(call, exact[0].device)
     if exact[0].is_cuda:
         row.scratch_bytes = timing.scratch_bytes(call)
         row.device_us = timing.device_time(call)
+    row.eager_us = timing.eager_time(call, exact[0].device)
 
 
 def measure_prefill(

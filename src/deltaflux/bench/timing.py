@@ -9,7 +9,7 @@ import torch
 Call = Callable[[], object]
 
 _REPLAYS = 25
-_FLUSH_BYTES = 2**28
+_FLUSH_BYTES = 2**27
 _EAGER_SECONDS = 0.05
 
 

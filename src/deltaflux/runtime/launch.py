@@ -42,19 +42,19 @@ class Launch(NamedTuple):
             **({"launch_pdl": True} if self.dependent else {}),
         )
 
-    def run(self, device: torch.device) -> None:
-        """Enqueue on the device's current stream."""
+    def starter(self, device: int) -> Any:
+        """A function of the arguments and constants that enqueues the kernel, once `device` is the current one."""
         if _INTERPRET:
-            self.kernel[(self.programs,)](*self.arguments, *self.constants)
-            return
+            return self.kernel[(self.programs,)]
         dtypes = [getattr(x, "dtype", x is None) for x in self.arguments]
-        key = (self.kernel.fn, device.index, self.warps, self.stages, self.dependent, *dtypes)
-        with torch.cuda.device(device.index):
-            compiled: Any = _kept.get((key, self.constants))
-            if compiled is None:
+        key = (self.kernel.fn, device, self.warps, self.stages, self.dependent, *dtypes)
+        if (key, self.constants) not in _kept:
+            with torch.cuda.device(device):
                 for constants in (*self.alternatives, self.constants):
-                    compiled = _kept[key, constants] = self._replace(constants=constants).compile()
-            compiled[(self.programs, 1, 1)](*self.arguments, *self.constants)
+                    compiled = self._replace(constants=constants).compile()
+                    compiled[(1, 1, 1)]  # Choosing a grid loads it on this device.
+                    _kept[key, constants] = compiled
+        return _kept[key, self.constants][(self.programs, 1, 1)]
 
 
 def with_aligned_rows(x: Tensor, multiple: int) -> tuple[Tensor, int, int, int]:

@@ -29,6 +29,12 @@ class ChunkDescriptor(TensorDescriptor):  # type: ignore[misc]
         self.dtype, self.shape, self.strides = x.dtype, list(x.shape), [*strides, 1]
         self.block_shape, self.layout = [1, 64, 1, width], _BOX_LAYOUT
 
+    def over(self, x: Tensor | None) -> "ChunkDescriptor":
+        """The same descriptor for another tensor with the same layout."""
+        other = object.__new__(ChunkDescriptor)
+        other.__dict__ = {**self.__dict__, "base": x}
+        return other
+
 
 class Span(NamedTuple):
     """The tokens of one sequence."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deltaflux.ops.delta_rule import generic
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime import dispatch
+from deltaflux.runtime import dispatch, replay
 from deltaflux.runtime.devices import describe_gpu
 from deltaflux.runtime.sequences import check_offsets
 
@@ -57,15 +57,20 @@ def kernels(backend: str) -> ModuleType:
 
 def chunk_forward(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor | None]:
     backend = choose(problem, backend)
-    if problem.v.shape[1] == 0 or problem.sequences == 0:
-        backend = "torch"  # There is nothing to launch, and descriptors cannot be empty.
-    # On a GPU the kernels check offsets themselves, in one launch.
-    if problem.cu_seqlens is not None and (backend == "torch" or not problem.cu_seqlens.is_cuda):
-        check_offsets(problem.cu_seqlens, problem.v.shape[1])
-    if backend == "torch":
+    tokens, cu_seqlens = problem.v.shape[1], problem.cu_seqlens
+    # With no tokens or no sequences there is nothing to launch.
+    use_torch = backend == "torch" or tokens == 0 or problem.sequences == 0
+    # On a GPU, kernels check the offsets themselves.
+    if cu_seqlens is not None and (use_torch or not cu_seqlens.is_cuda):
+        check_offsets(cu_seqlens, tokens)
+    if use_torch:
         return generic.chunk_forward(problem)
-    o, final_state = problem.new_outputs()
-    device = o.device
-    for launch in kernels(backend).plan(problem, o, final_state, describe_gpu(device)):
-        launch.run(device)
-    return o, final_state
+
+    inputs, outputs = (*problem.tensors, cu_seqlens), problem.new_outputs()
+    key = replay.signature(inputs, (backend, problem[len(inputs) :]))
+    if recording := replay.recordings.get(key):
+        recording.run(inputs + outputs)
+    else:
+        launches = kernels(backend).plan(problem, *outputs, describe_gpu(problem.v.device))
+        replay.run_and_record(key, launches, inputs + outputs, problem.v.get_device())
+    return outputs

@@ -46,8 +46,8 @@ class Problem(NamedTuple):
 
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
         """The output and, if asked for, the final state: dense and uninitialised."""
-        final_state = self.v.new_empty(self.state_shape, dtype=self.state_dtype) if self.output_final_state else None
-        return self.v.new_empty(self.v.shape), final_state
+        o = torch.empty_like(self.v, memory_format=torch.contiguous_format)
+        return o, o.new_empty(self.state_shape, dtype=self.state_dtype) if self.output_final_state else None
 
 
 TENSORS = Problem._fields.index("cu_seqlens")
