@@ -12,6 +12,7 @@ from deltaflux.bench.accuracy import result_error
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+PER_TOKEN = ("q", "k", "v", "g", "beta")
 TOLERANCE = {FP64: 1e-12, FP32: 1e-5, FP16: 2e-3, BF16: 6e-3}
 # The interpreter is slow, so most cases have small heads there. K and V differ, so that a transposed state shows.
 KEYS, VALUES = (128, 192) if DEVICE.type == "cuda" else (32, 24)
@@ -56,6 +57,21 @@ class Case:
             [name for name in x if torch.is_tensor(x[name]) and name != "cu_seqlens"] if self.dtype == FP64 else "qkv"
         )
         return to(device, x | {name: x[name].to(self.dtype) for name in typed})
+
+
+def zeros(*shape, dtype=BF16):
+    return torch.zeros(shape, dtype=dtype, device=DEVICE)
+
+
+def decode_inputs(case, slots=None, pool_size=None, device=DEVICE):
+    """Keyword arguments for `decode_gated_delta_rule`. With `slots`, the state is a random pool."""
+    inputs = case.inputs(device)
+    inputs["state"] = inputs.pop("initial_state")
+    del inputs["output_final_state"]
+    if slots is not None:
+        pool = torch.randn(pool_size, *inputs["state"].shape[1:], generator=torch.Generator().manual_seed(1))
+        inputs |= {"state": pool.to(inputs["state"]), "state_indices": torch.tensor(slots, device=device)}
+    return inputs
 
 
 def to(device, inputs):
@@ -123,7 +139,7 @@ def _long_keys(decay):
 
 
 def _nan_past(token):
-    return lambda x: [x[name][:, token:].fill_(torch.nan) for name in ("q", "k", "v", "g", "beta")]
+    return lambda x: [x[name][:, token:].fill_(torch.nan) for name in PER_TOKEN]
 
 
 def _in_each_dtype(cases, dtypes=(BF16, FP16, FP32)):
@@ -158,6 +174,7 @@ CASES = {
     "no-sequences": Case(tokens=20, offsets=(0,)),
     "rows-before-the-first-offset": Case(tokens=100, offsets=(30, 45, 100)),
     "many-short-sequences": Case(tokens=60, offsets=(*range(0, 60, 3), 60)),
+    "odd-sizes": Case(batch=2, tokens=3, key_heads=2, heads=4, keys=5, values=7, dtype=FP32),
     "one-column": Case(keys=1, values=1, tokens=20, dtype=FP32),
     "eight-columns": Case(keys=32, values=8, tokens=70),
     "short-keys": Case(keys=8, values=8),

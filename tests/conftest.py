@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -33,6 +34,26 @@ def _poison_new_tensors(monkeypatch):
     from deltaflux.ops.delta_rule.problem import Problem
 
     allocate = Problem.new_outputs
-    monkeypatch.setattr(
-        Problem, "new_outputs", lambda self: tuple(x if x is None else x.fill_(torch.nan) for x in allocate(self))
-    )
+
+    def poisoned(problem):
+        return tuple(x if x is None or x is problem.out else x.fill_(float("nan")) for x in allocate(problem))
+
+    monkeypatch.setattr(Problem, "new_outputs", poisoned)
+
+
+@pytest.fixture
+def compile_fully():
+    """`torch.compile(fullgraph=True)`. On a CPU it stops before Inductor, which would need a C++ compiler."""
+    torch.compiler.reset()
+    return partial(torch.compile, fullgraph=True, backend="inductor" if torch.cuda.is_available() else "aot_eager")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def portable_backend(request):
+    """The back ends of operations that have no Hopper kernel."""
+    from cases import DEVICE
+    from deltaflux.runtime.dispatch import why_unusable
+
+    if reason := why_unusable(request.param, DEVICE):
+        pytest.skip(reason)
+    return request.param

@@ -27,7 +27,13 @@ def test_every_configuration_compiles(target, triton, tmp_path):
     assert process.returncode == 0, process.stderr
     reports = json.loads(process.stdout)
 
-    kernels = {"guard_offsets", "triton_chunk_forward", *(["hopper_chunk_forward"] if target == "sm_90a" else [])}
+    kernels = {
+        "guard_offsets",
+        "triton_chunk_forward",
+        "triton_recurrent",
+        "triton_gates",
+        *(["hopper_chunk_forward"] if target == "sm_90a" else []),
+    }
     assert {name.split()[0] for name in reports} == kernels
     for name, report in reports.items():
         hopper = name.startswith("hopper")

@@ -13,12 +13,13 @@ import torch
 
 from cases import DEVICE
 from deltaflux import chunk_gated_delta_rule
-from deltaflux.bench import prefill, report, runner
+from deltaflux.bench import jobs, report, runner
 from deltaflux.bench.accuracy import relative_error, result_error
+from deltaflux.bench.inputs import Shape
 from deltaflux.cli import main
 
 ROOT = Path(__file__).parents[1]
-TINY = prefill.Shape(1, 2, (70, 3), keys=16, values=24)
+TINY = Shape(1, 2, (70, 3), keys=16, values=24)
 
 
 def python(*arguments, cwd=None, **variables):
@@ -58,16 +59,17 @@ def test_the_code_in_the_manual_runs(page):
 
 @pytest.fixture
 def _tiny_benchmark(monkeypatch):
-    monkeypatch.setattr(prefill, "CPU_SHAPES", (TINY,))
-    monkeypatch.setattr(prefill, "GPU_SHAPES", (TINY,))
+    monkeypatch.setattr(jobs, "PREFILL_SHAPES", (TINY,))
+    for name, job in jobs.JOBS.items():
+        monkeypatch.setitem(jobs.JOBS, name, job._replace(problems=lambda gpu, job=job: job.problems(False)))
 
 
 @pytest.mark.usefixtures("_tiny_benchmark")
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert main(["bench", "--peers", "--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]) == 0
-    assert "Eager time" in capsys.readouterr().out
+    assert "eager time" in capsys.readouterr().out
     rows = json.loads((tmp_path / "a.json").read_text())["measurements"]
-    assert [row["gates"] for row in rows] == ["mixed", "slow", "raw"]
+    assert {row["job"] for row in rows} == {"prefill", "recurrent", "decode", "gates"}
     assert all(row["eager_us"] > 0 and row["error"] < 6e-3 for row in rows)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
@@ -75,19 +77,20 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
 @pytest.mark.usefixtures("_tiny_benchmark")
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr("deltaflux.chunk_gated_delta_rule", lambda **x: chunk_gated_delta_rule(**x, scale=1.0))
-    assert main(["bench", "--peers", "--gates", "slow"]) == 1
+    assert main(["bench", "prefill", "--only", "slow", "--peers"]) == 1
     assert "deltaflux gave no time: error" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("_tiny_benchmark")
 def test_a_peer_that_fails_is_reported():
-    ours, peer = runner.measure_prefill(TINY, "slow", torch.float32, DEVICE, [None], ["flashinfer"])
+    ours, peer = runner.measure("prefill", f"{TINY} slow", torch.float32, DEVICE, ["auto"], ["flashinfer"])
     assert (ours.failure, peer.time) == (None, None)
     assert "K = V = 128" in peer.failure
 
 
 def test_the_lead_is_over_the_fastest_peer():
     times = {"deltaflux": 10.0, "fla": 50.0, "flash_qla": None, "flashinfer": 25.0}
-    rows = [runner.Measurement("prefill", "shape", "slow", "bfloat16", name, device_us=t) for name, t in times.items()]
+    rows = [runner.Measurement("prefill", "problem", "bfloat16", name, device_us=t) for name, t in times.items()]
     assert list(report.tables(rows)[0].columns[-1].cells) == ["2.50x"]
 
 
@@ -96,6 +99,7 @@ def test_the_lead_is_over_the_fastest_peer():
     [
         (["bench", "--only", "nothing"], "matches none of: 16/32 1x256"),
         (["bench", "--json", "no/such/a.json"], "does not exist"),
+        (["bench", "training"], "the jobs are prefill, recurrent, decode, gates, got training"),
         (["demo", "--tokens", "0"], "must be positive"),
     ],
 )

@@ -17,8 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from deltaflux.ops.delta_rule import backends
-from deltaflux.ops.delta_rule.inputs import describe
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.gates import portable as gates
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 
@@ -58,11 +58,11 @@ def make_problem(dtype: torch.dtype, keys: int, values: int, options: bool, toke
         "cu_seqlens": torch.tensor([0, tokens]),
     }
     extras = {**dict.fromkeys(flags, True), **tensors} if options else {}
-    return describe(q.to(dtype), q.to(dtype), v.to(dtype), gate, gate.to(dtype), **extras)
+    return Problem(q.to(dtype), q.to(dtype), v.to(dtype), gate, gate.to(dtype), **extras)
 
 
-def launches(target: str) -> Iterator[tuple[str, Launch]]:
-    """Each dtype with each block of keys and all options; then unaligned sizes, and no options."""
+def rule_launches(target: str) -> Iterator[Launch]:
+    """Each dtype with each size of keys and all options; then unaligned sizes, and no options."""
     gpu = Gpu(amd=target.startswith("gfx"), processors=132)
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     calls = [(dtype, keys, 128, True) for dtype, keys in itertools.product(dtypes, (64, 128, 256))]
@@ -70,9 +70,28 @@ def launches(target: str) -> Iterator[tuple[str, Launch]]:
     for backend, call in itertools.product(("hopper", "triton") if target == "sm_90a" else ("triton",), calls):
         problem = make_problem(*call)
         if backends.LIMITS[backend](problem) is None:
-            for launch in backends.kernels(backend).plan(problem, *problem.new_outputs(), gpu):
-                for constants in (launch.constants, *launch.alternatives):
-                    yield f"{launch.kernel.__name__} {call[0]} {constants}", launch._replace(constants=constants)
+            yield from backends.kernels(backend).plans(problem, *problem.new_outputs(), gpu)
+    for keys, v_first, decode in itertools.product((5, 128, 256), (False, True), (False, True)):
+        problem = make_problem(torch.bfloat16, keys, keys, True)._replace(state_v_first=v_first)
+        if decode:
+            problem = problem._replace(form="decode", output_final_state=False, state_indices=torch.tensor([0]))
+        yield from backends.kernels("recurrent").plans(problem, *problem.new_outputs(), gpu)
+
+
+def gate_launches() -> Iterator[Launch]:
+    for heads in (32, 30):
+        a, parameter = torch.zeros(100, heads, dtype=torch.bfloat16), torch.zeros(heads)
+        yield gates.plan(a, a, parameter, parameter, (a.float(), a))
+        yield gates.plan(a, a, parameter, parameter, (a, a), (a.float(), a, a.float()))
+
+
+def launches(target: str) -> dict[str, Launch]:
+    """By a name that tells the compiled kernels apart."""
+    named = {}
+    for launch in (*rule_launches(target), *gate_launches()):
+        dtypes = [str(x.dtype)[len("torch.") :] for x in launch.arguments if hasattr(x, "dtype")][:6]
+        named[f"{launch.kernel.__name__} {'/'.join(dtypes)} {launch.constants}"] = launch
+    return named
 
 
 def inspect(launch: Launch) -> dict[str, Any]:
@@ -100,7 +119,7 @@ def main() -> None:
     triton.runtime.driver.set_active(CompileOnlyDriver(TARGETS[options.target]))
     triton.knobs.nvidia.dump_ptxas_log = True
     triton.knobs.compilation.always_compile = True  # A kernel from the disk cache has no log.
-    reports = {name: inspect(launch) for name, launch in dict(launches(options.target)).items() if options.only in name}
+    reports = {name: inspect(launch) for name, launch in launches(options.target).items() if options.only in name}
     print(json.dumps(reports) if options.json else "\n".join(f"{name}\n    {r}" for name, r in reports.items()))
 
 

@@ -11,10 +11,13 @@ from rich.console import Console
 from rich.progress import track
 
 import deltaflux
-from deltaflux.bench import prefill, report, runner, timing
+from deltaflux.bench import report, runner, timing
 from deltaflux.bench.accuracy import TOLERANCE, result_error
+from deltaflux.bench.inputs import Shape, make_inputs
+from deltaflux.bench.jobs import JOBS
+from deltaflux.bench.peers import PACKAGES
 from deltaflux.ops.delta_rule import backends
-from deltaflux.ops.delta_rule.inputs import describe
+from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.dispatch import why_unusable
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -41,11 +44,11 @@ def _info(options: argparse.Namespace) -> int:
 
 def _demo(options: argparse.Namespace) -> int:
     device = _best_device()
-    dtype, shape = _usual_dtype(device), prefill.Shape(16, 32, (options.tokens,))
+    dtype, shape = _usual_dtype(device), Shape(16, 32, (options.tokens,))
     print(f"Qwen3.5-sized prefill: {options.tokens:,} tokens, 16 key and 32 value heads of size 128, {dtype}")
     print(f"device    {runner.device_name(device)}")
-    inputs = prefill.make_inputs(shape, "raw", dtype, device)
-    print(f"back end  {backends.choose(describe(**inputs), None)}", flush=True)
+    inputs = make_inputs(shape, "raw", dtype, device)
+    print(f"back end  {backends.choose(Problem(**inputs))}", flush=True)
     call = partial(deltaflux.chunk_gated_delta_rule, **inputs)
     error = result_error(call(), deltaflux.reference.gated_delta_rule(**inputs))
     print(f"error     {error:.1e} against the float64 recurrence (worst head; the limit is {TOLERANCE[dtype]:.0e})")
@@ -56,10 +59,12 @@ def _demo(options: argparse.Namespace) -> int:
 
 def _bench(options: argparse.Namespace) -> int:
     device = _best_device()
-    shapes = prefill.GPU_SHAPES if device.type == "cuda" else prefill.CPU_SHAPES
-    problems = [(shape, gates) for shape in shapes if options.only in str(shape) for gates in options.gates]
+    if unknown := set(options.jobs) - set(JOBS):
+        raise ValueError(f"the jobs are {', '.join(JOBS)}, got {', '.join(sorted(unknown))}")
+    known = [(job, name) for job in options.jobs or JOBS for name in JOBS[job].problems(device.type == "cuda")]
+    problems = [(job, name) for job, name in known if options.only in name]
     if not problems:
-        raise ValueError(f"--only {options.only!r} matches none of: {', '.join(map(str, shapes))}")
+        raise ValueError(f"--only {options.only!r} matches none of: {', '.join(name for _, name in known)}")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib, which the `plot` extra installs")
     installed = runner.installed_peers(device)
@@ -68,21 +73,22 @@ def _bench(options: argparse.Namespace) -> int:
         raise ValueError(f"--peers needs a GPU and these packages: {', '.join(sorted(missing))}")
 
     dtype = _DTYPES[options.dtype] if options.dtype else _usual_dtype(device)
-    chosen = [None if name == "auto" else name for name in options.backends]
-    rows: list[runner.Measurement] = []
+    jobs: dict[str, list[runner.Measurement]] = {}
     # A refresh thread would take the interpreter from the calls being timed.
-    for shape, gates in track(problems, "prefill", auto_refresh=False, console=Console(stderr=True)):
-        rows += runner.measure_prefill(shape, gates, dtype, device, chosen, peers)
+    for job, name in track(problems, "bench", auto_refresh=False, console=Console(stderr=True)):
+        jobs.setdefault(job, []).extend(runner.measure(job, name, dtype, device, options.backends, peers))
+    rows = [row for job_rows in jobs.values() for row in job_rows]
 
     environment, console = runner.environment(device, peers), Console(markup=False, highlight=False)
     console.print(", ".join(f"{name} {value}" for name, value in environment.items()) + f", {dtype}")
-    console.print(*report.tables(rows))
+    for job_rows in jobs.values():
+        console.print(*report.tables(job_rows))
     for line in dict.fromkeys(f"{row.library} gave no time: {row.failure}" for row in rows if row.failure):
         console.print(line)
     if options.json:
         report.write_json(options.json, environment, rows)
     if options.plot:
-        report.write_plot(options.plot, f"Prefill on {environment['device']}", rows)
+        report.write_plot(options.plot, environment["device"], list(jobs.values()))
     return int(any(row.failure for row in rows if row.library.startswith(runner.OURS)))
 
 
@@ -111,11 +117,17 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_demo)
 
     bench = commands.add_parser("bench", help="check results, then time deltaflux beside the installed peers")
-    bench.add_argument("--only", default="", metavar="TEXT", help='shapes whose name holds this, such as "16/32 1x256"')
-    bench.add_argument("--gates", nargs="+", choices=prefill.GATES, default=prefill.GATES, help="default: all")
+    bench.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)} (default: all)")
+    bench.add_argument("--only", default="", metavar="TEXT", help='problems whose name holds this, such as "1x256"')
     bench.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
-    bench.add_argument("--backends", nargs="+", choices=["auto", *backends.LIMITS], default=["auto"])
-    bench.add_argument("--peers", nargs="*", choices=prefill.PEERS, help="default: all that are installed")
+    bench.add_argument(
+        "--backends",
+        nargs="+",
+        choices=["auto", "compiled", *backends.LIMITS],
+        default=["auto"],
+        help="ours to time; compiled is auto under torch.compile (default: auto)",
+    )
+    bench.add_argument("--peers", nargs="*", choices=PACKAGES, help="default: all that are installed")
     bench.add_argument("--json", type=_output_file, metavar="FILE", help="also write every measurement as JSON")
     bench.add_argument("--plot", type=_output_file, metavar="FILE", help="also draw the times, as PNG, SVG or PDF")
     bench.set_defaults(run=_bench)

@@ -1,24 +1,33 @@
-from functools import partial
-
 import pytest
-import torch
 
 from cases import DEVICE
-from deltaflux import chunk_gated_delta_rule
+from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from deltaflux.ops.delta_rule import backends
-from deltaflux.ops.delta_rule.inputs import describe
+from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.dispatch import why_unusable
 
-_VARIANTS = ["torch", "triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "hopper-wide"))]
+_VARIANTS = ["torch", "triton", "triton-recurrent"]
+_VARIANTS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "hopper-wide")]
 
 
 @pytest.fixture(params=_VARIANTS)
-def backend(request, monkeypatch):
-    """Each back end. Small inputs never select the wide Hopper configuration, so one variant forces it."""
-    name = request.param.removesuffix("-wide")
+def variant(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(variant, monkeypatch):
+    """Each back end, with each of its kernels and configurations forced in turn, whatever the size of the inputs."""
+    name = variant.split("-")[0]
     if reason := why_unusable(name, DEVICE):
         pytest.skip(reason)
-    if name != request.param:
+    monkeypatch.setattr(backends, "recurrent_tokens", lambda *_: 2**31 if variant == "triton-recurrent" else 0)
+    if variant == "triton-recurrent" and DEVICE.type == "cpu":
+        # The interpreter's time goes by the number of programs.
+        kernels = backends.kernels("recurrent")
+        shipped = kernels.configs
+        monkeypatch.setattr(kernels, "configs", lambda problem: [shipped(problem)[0]._replace(values=64)])
+    if variant == "hopper-wide":
         kernels = backends.kernels(name)
 
         def choose_wide(problem, gpu):
@@ -31,19 +40,13 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
-def run(backend):
+def run(variant, backend):
     """Call the back end on a dict of inputs. Inputs outside its documented limits skip the test."""
+    function = recurrent_gated_delta_rule if variant == "triton-recurrent" else chunk_gated_delta_rule
 
     def call(inputs):
-        if reason := backends.LIMITS[backend](describe(**inputs)):
+        if reason := backends.LIMITS[backend](Problem(**inputs)):
             pytest.skip(reason)
-        return chunk_gated_delta_rule(**inputs, backend=backend)
+        return function(**inputs, backend=backend)
 
     return call
-
-
-@pytest.fixture
-def compile_fully():
-    """`torch.compile(fullgraph=True)`. On a CPU it stops before Inductor, which would need a C++ compiler."""
-    torch.compiler.reset()
-    return partial(torch.compile, fullgraph=True, backend="inductor" if DEVICE.type == "cuda" else "aot_eager")

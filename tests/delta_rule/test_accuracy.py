@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from cases import BF16, CASES, DEVICE, FP16, FP32, GROWING, TOLERANCE, Case, assert_right, error_of, to
 from deltaflux import reference
 from deltaflux.bench.accuracy import result_error
-from deltaflux.bench.prefill import exact_result
+from deltaflux.bench.inputs import exact_result
 
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 

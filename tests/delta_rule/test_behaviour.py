@@ -7,10 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cases import BF16, DEVICE, FP16, FP32, RAGGED, Case, assert_right, assert_same_bits
-from deltaflux import chunk_gated_delta_rule
-
-PER_TOKEN = ("q", "k", "v", "g", "beta")
+from cases import BF16, DEVICE, FP16, FP32, PER_TOKEN, RAGGED, Case, assert_right, assert_same_bits
+from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from deltaflux.runtime.dispatch import why_unusable
 
 
 def tokens_of(inputs, span):
@@ -161,6 +160,13 @@ def test_modes_change_nothing(run, dtype, mode):
     with mode():
         result = run(inputs)
     assert_same_bits(result, run(inputs))
+
+
+def test_a_short_call_goes_token_by_token():
+    if reason := why_unusable("triton", DEVICE):
+        pytest.skip(reason)
+    inputs = Case(tokens=3).inputs() | {"backend": None if DEVICE.type == "cuda" else "triton"}
+    assert_same_bits(chunk_gated_delta_rule(**inputs), recurrent_gated_delta_rule(**inputs))
 
 
 def test_autocast_narrows_mixed_inputs(backend):

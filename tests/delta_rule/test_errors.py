@@ -5,15 +5,11 @@ import re
 import pytest
 import torch
 
-from cases import DEVICE, FP16, FP32, FP64, Case, assert_same_bits
-from deltaflux import chunk_gated_delta_rule
+from cases import DEVICE, FP16, FP32, FP64, Case, assert_same_bits, zeros
+from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from deltaflux.runtime.dispatch import why_unusable
 
 SMALL = Case(tokens=10, key_heads=2, heads=4, keys=8, values=16)
-
-
-def zeros(*shape, dtype=torch.bfloat16):
-    return torch.zeros(shape, dtype=dtype, device=DEVICE)
 
 
 def offsets(*values):
@@ -47,6 +43,7 @@ BAD = [
     ({"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel=True"),
     ({"output_final_state": zeros(1)}, TypeError, "output_final_state must be True or False, got Tensor"),
     ({"scale": zeros(1)}, TypeError, "scale must be a number or None, got Tensor"),
+    ({"scale": [1.0]}, TypeError, "scale must be a number or None, got list"),
     ({"chunk_size": 0}, ValueError, "chunk_size must be a positive integer, got 0"),
     ({"chunk_size": 2.5}, TypeError, "chunk_size must be a positive integer, got float"),
     ({"backend": "cuda"}, ValueError, "backend must be None or one of 'hopper', 'triton', 'cpu', 'torch', got 'cuda'"),
@@ -55,10 +52,14 @@ BAD = [
 
 
 @pytest.mark.parametrize(("change", "error", "message"), BAD, ids=[f"{n}-{'-'.join(b[0])}" for n, b in enumerate(BAD)])
-def test_bad_argument(change, error, message):
+@pytest.mark.parametrize("function", [chunk_gated_delta_rule, recurrent_gated_delta_rule])
+def test_bad_argument(function, change, error, message):
+    if "chunk_size" in change and function is recurrent_gated_delta_rule:
+        error, message = TypeError, "chunk_size"
+    function(**SMALL.inputs())  # What a good call leaves behind must not let a bad one through.
     inputs = SMALL.inputs()
     with pytest.raises(error, match=re.escape(message)):
-        chunk_gated_delta_rule(**inputs | change)
+        function(**inputs | change)
     assert_same_bits(inputs, SMALL.inputs())
 
 

@@ -8,17 +8,29 @@ from pathlib import Path
 import pytest
 import torch
 
-from cases import BF16, DEVICE, FP16, FP32, RAGGED, TOLERANCE, Case, assert_right, assert_same_bits
-from deltaflux import chunk_gated_delta_rule
+from cases import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    PER_TOKEN,
+    RAGGED,
+    TOLERANCE,
+    Case,
+    assert_right,
+    assert_same_bits,
+    decode_inputs,
+)
+from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule
 from deltaflux.bench.accuracy import result_error
-from deltaflux.bench.prefill import GPU_SHAPES, Shape, exact_result, make_inputs
+from deltaflux.bench.inputs import Shape, exact_result, make_decode_inputs, make_inputs
+from deltaflux.bench.jobs import PREFILL_SHAPES
 from deltaflux.bench.timing import scratch_bytes
 from deltaflux.ops.delta_rule import backends
-from deltaflux.ops.delta_rule.inputs import describe
+from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.dispatch import why_unusable
 
 pytestmark = pytest.mark.gpu
-PER_TOKEN = ("q", "k", "v", "g", "beta")
 
 
 @pytest.fixture
@@ -73,7 +85,7 @@ def test_more_programs_than_a_grid_axis_holds(run, backend):
 
 
 @large
-@pytest.mark.parametrize("shape", [GPU_SHAPES[3], Shape(16, 32, (4096,) * 8)], ids=str)
+@pytest.mark.parametrize("shape", [PREFILL_SHAPES[3], Shape(16, 32, (4096,) * 8)], ids=str)
 def test_bits_repeat_beside_a_busy_stream(run, backend, shape):
     inputs = make_inputs(shape, "raw", BF16, DEVICE)
     first = run(inputs)
@@ -123,16 +135,16 @@ def test_the_current_stream_is_used_and_the_host_never_waits(run):
     assert_same_bits(result, expected)
 
 
-@pytest.mark.parametrize("backend", ["triton", "hopper"])
+@pytest.mark.parametrize("backend", [None, "triton", "hopper"])
 def test_new_sizes_compile_nothing(backend, monkeypatch):
     from deltaflux.runtime.launch import Launch
 
-    if reason := why_unusable(backend, DEVICE):
+    if backend and (reason := why_unusable(backend, DEVICE)):
         pytest.skip(reason)
     # Triton would specialise on these ones, if it were let.
     chunk_gated_delta_rule(**Case(tokens=1, heads=1, keys=72, values=128).inputs(), backend=backend)
     monkeypatch.setattr(Launch, "compile", lambda self: pytest.fail("compiled again"))
-    for batch, tokens, heads in ((1, 16, 2), (3, 77, 3), (64, 3, 2)):
+    for batch, tokens, heads in ((1, 16, 2), (3, 77, 3), (64, 3, 2), (64, 20, 2)):
         inputs = Case(tokens=tokens, batch=batch, heads=heads, keys=72, values=128).inputs()
         assert_right(chunk_gated_delta_rule(**inputs, backend=backend), inputs)
 
@@ -142,19 +154,74 @@ def test_new_sizes_compile_nothing(backend, monkeypatch):
 )
 def test_the_default_is_the_fastest_back_end(dtype, keys, fastest):
     expected = next(name for name in (fastest, "triton", "torch") if not why_unusable(name, DEVICE))
-    assert backends.choose(describe(**Case(dtype=dtype, keys=keys).inputs()), None) == expected
+    assert backends.choose(Problem(**Case(dtype=dtype, keys=keys).inputs())) == expected
+
+
+def assert_fails_on_the_device(statement, message):
+    """A failed assertion ends the CUDA context, so it gets a process of its own."""
+    program = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import torch; from cases import *\n"
+    program += f"from deltaflux import *\n{statement}\ntorch.cuda.synchronize()"
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert process.returncode != 0
+    assert message in process.stdout + process.stderr
 
 
 @pytest.mark.parametrize("offsets", [(0, 90, 50), (0, 50, 10**6)], ids=["decreasing", "past-the-end"])
-@pytest.mark.parametrize("backend", ["torch", "triton", "hopper"])
-def test_bad_offsets_fail_a_device_assertion(backend, offsets):
-    if reason := why_unusable(backend, DEVICE):
-        pytest.skip(reason)
-    program = (
-        f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import cases, deltaflux, torch\n"
-        f"deltaflux.chunk_gated_delta_rule(**cases.Case(offsets={offsets}).inputs(), backend={backend!r})\n"
-        "torch.cuda.synchronize()"
+def test_bad_offsets_fail_a_device_assertion(variant, backend, offsets):
+    form = "recurrent" if variant == "triton-recurrent" else "chunk"
+    call = f"{form}_gated_delta_rule(**Case(offsets={offsets}).inputs(), backend={backend!r})"
+    assert_fails_on_the_device(call, "cu_seqlens must not decrease")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ("decode_inputs(Case(tokens=1, batch=2), slots=[0, 10**6], pool_size=3)", "less than the number of slots"),
+        ("decode_inputs(Case(tokens=2, offsets=(0, 0, 2)))", "decode takes one token for each sequence"),
+    ],
+    ids=["slot", "length"],
+)
+def test_bad_decode_indices_fail_a_device_assertion(portable_backend, inputs, message):
+    assert_fails_on_the_device(f"decode_gated_delta_rule(**{inputs}, backend={portable_backend!r})", message)
+
+
+@large
+@pytest.mark.parametrize("padding", [0, 4096])
+def test_decode_at_a_slot_beyond_32_bits(portable_backend, padding):
+    inputs = decode_inputs(Case(tokens=1, key_heads=16, heads=32, keys=128, values=128, raw=True))
+    memory = torch.zeros(4102, 32 * 128 * 128 + padding, device=DEVICE)
+    pool = memory[:, : 32 * 128 * 128].view(4102, 32, 128, 128)
+    pool[[1, 4100]] = inputs["state"]
+    low, high = (
+        decode_gated_delta_rule(
+            **inputs | {"state": pool}, state_indices=torch.tensor([slot], device=DEVICE), backend=portable_backend
+        )
+        for slot in (1, 4100)
     )
-    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
-    assert process.returncode != 0
-    assert "cu_seqlens must not decrease" in process.stdout + process.stderr
+    assert_same_bits((high, pool[4100]), (low, pool[1]))
+    assert not torch.equal(pool[1], inputs["state"][0])
+    assert memory.any(1).nonzero().flatten().tolist() == [1, 4100]
+
+
+@large
+def test_decode_with_more_programs_than_a_grid_axis_holds(portable_backend):
+    inputs = make_decode_inputs(Shape(16, 64, (1,) * 1024), "v-first", BF16, DEVICE) | {"backend": portable_backend}
+    state = inputs["state"].clone()
+    o = decode_gated_delta_rule(**inputs | {"state": state})
+    for rows in (slice(0, 512), slice(512, 1024)):
+        half = inputs | {name: inputs[name][rows] for name in (*PER_TOKEN, "state")}
+        assert_equivalent((o[rows], state[rows]), (decode_gated_delta_rule(**half), half["state"]), portable_backend)
+
+
+def test_decode_replays_from_a_graph_with_new_slots(portable_backend):
+    inputs = decode_inputs(Case(tokens=1, batch=3, raw=True), slots=[0, 1, 2], pool_size=5)
+    inputs["backend"] = portable_backend
+    decode_gated_delta_rule(**inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        o = decode_gated_delta_rule(**inputs)
+    for slots in ([4, -1, 0], [-1, -1, -1], [2, 3, 1]):
+        inputs["state_indices"].copy_(torch.tensor(slots))
+        pool = inputs["state"].clone()
+        graph.replay()
+        assert_same_bits((o, inputs["state"]), (decode_gated_delta_rule(**inputs | {"state": pool}), pool))

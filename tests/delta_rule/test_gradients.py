@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cases import BF16, CASES, DEVICE, FP16, FP32, FP64, RAGGED, Case, assert_right, assert_same_bits, to
-from deltaflux import chunk_gated_delta_rule, reference
+from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule, reference
 from deltaflux.bench.accuracy import relative_error
 from deltaflux.runtime.dispatch import why_unusable
 
@@ -42,6 +42,11 @@ def test_gradients(name):
     assert_right_gradients(chunk_gated_delta_rule, CASES[name].inputs())
 
 
+@pytest.mark.parametrize("name", ["ragged-raw-bf16", "odd-sizes"])
+def test_recurrent_gradients(name):
+    assert_right_gradients(recurrent_gated_delta_rule, CASES[name].inputs())
+
+
 @pytest.mark.parametrize("name", ["ragged-raw-fp32", "no-states"])
 def test_compiled_gradients(name, compile_fully):
     assert_right_gradients(compile_fully(chunk_gated_delta_rule), CASES[name].inputs())
@@ -51,6 +56,8 @@ def test_compiled_gradients(name, compile_fully):
 def test_one_input_alone_gets_its_gradient(name):
     inputs = replace(RAGGED, raw=True).inputs()
     inputs[name].requires_grad_()
+    with torch.no_grad():
+        chunk_gated_delta_rule(**inputs)  # A kernel's launch must not be replayed once gradients are wanted.
     chunk_gated_delta_rule(**inputs)[0].sum().backward()
     assert inputs[name].grad.abs().sum() > 0
 

@@ -7,12 +7,15 @@ import torch
 
 from cases import FP32, RAGGED, Case, assert_same_bits
 from deltaflux import chunk_gated_delta_rule
-from deltaflux.ops.delta_rule.inputs import describe
+from deltaflux.ops.delta_rule.problem import Problem
 
 
 @pytest.mark.parametrize("final_state", [True, False])
 def test_compiled_equals_eager(backend, compile_fully, final_state):
-    inputs = replace(RAGGED, raw=True).inputs() | {"backend": backend, "output_final_state": final_state}
+    inputs = Case(tokens=70, offsets=(0, 3, 70), raw=True).inputs() | {
+        "backend": backend,
+        "output_final_state": final_state,
+    }
     assert_same_bits(compile_fully(chunk_gated_delta_rule)(**inputs), chunk_gated_delta_rule(**inputs))
 
 
@@ -54,5 +57,7 @@ def test_meta_tensors_give_shapes():
 def test_opcheck(gradients):
     inputs = Case(tokens=20, offsets=(0, 3, 20), raw=True, dtype=FP32).inputs()
     inputs["k"].requires_grad_(gradients)
-    report = torch.library.opcheck(torch.ops.deltaflux.chunk_gated_delta_rule.default, (*describe(**inputs), None))
+    report = torch.library.opcheck(
+        torch.ops.deltaflux.gated_delta_rule.default, tuple(Problem(**inputs, backend="torch" if gradients else None))
+    )
     assert set(report.values()) == {"SUCCESS"}

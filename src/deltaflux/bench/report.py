@@ -15,7 +15,7 @@ _Problems = dict[str, dict[str, Measurement]]
 def _by_problem(rows: Sequence[Measurement]) -> tuple[_Problems, list[str]]:
     problems: _Problems = {}
     for row in rows:
-        problems.setdefault(f"{row.shape} {row.gates}", {})[row.library] = row
+        problems.setdefault(row.problem, {})[row.library] = row
     return problems, list(dict.fromkeys(row.library for row in rows))
 
 
@@ -24,12 +24,13 @@ def _time(microseconds: float | None) -> str:
 
 
 def tables(rows: Sequence[Measurement]) -> list[Table]:
-    """Device time with the lead over the fastest peer, eager time, and error. A table with no values is left out."""
+    """One job's device times with the lead over the fastest peer, if there are any, its eager times and its errors."""
     problems, libraries = _by_problem(rows)
+    job = rows[0].job
     peers = [name for name in libraries if not name.startswith(OURS)]
-    device = Table("Problem", *libraries, *(["Lead"] if peers else []), title="Device time, µs")
-    eager = Table("Problem", *libraries, title="Eager time, µs")
-    error = Table("Problem", *libraries, title="Worst head's error against float64")
+    device = Table("Problem", *libraries, *(["Lead"] if peers else []), title=f"{job}: device time, µs")
+    eager = Table("Problem", *libraries, title=f"{job}: eager time, µs")
+    error = Table("Problem", *libraries, title=f"{job}: worst head's error")
     for problem, row in problems.items():
         ours = row[libraries[0]].device_us
         best = min((time for name in peers if (time := row[name].device_us)), default=None)
@@ -45,18 +46,20 @@ def write_json(path: Path, environment: dict[str, str], rows: Sequence[Measureme
     path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
 
-def write_plot(path: Path, title: str, rows: Sequence[Measurement]) -> None:
-    """A mark for each library on each problem, on a logarithmic time axis."""
+def write_plot(path: Path, title: str, jobs: Sequence[Sequence[Measurement]]) -> None:
+    """A panel for each job, with a mark for each library on each problem, on a logarithmic time axis."""
     from matplotlib.figure import Figure
 
-    problems, libraries = _by_problem(rows)
-    figure = Figure(figsize=(8, 1.5 + 0.3 * len(problems)), layout="constrained")
-    axes = figure.subplots()
-    for name in libraries:
-        times = [row[name].time or float("nan") for row in problems.values()]
-        axes.plot(times, list(problems), "o" if name.startswith(OURS) else "x", label=name)
-    axes.set(xscale="log", xlabel="Time of a call, µs (less is better)", title=title)
-    axes.invert_yaxis()
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=len(libraries))
+    heights = [1.2 + 0.25 * len(_by_problem(rows)[0]) for rows in jobs]
+    figure = Figure(figsize=(9, 0.5 + sum(heights)), layout="constrained")
+    colours = {name: f"C{n}" for n, name in enumerate(dict.fromkeys(row.library for rows in jobs for row in rows))}
+    for axes, rows in zip(figure.subplots(len(jobs), squeeze=False, height_ratios=heights)[:, 0], jobs, strict=True):
+        problems, libraries = _by_problem(rows)
+        for name in libraries:
+            times = [row[name].time or float("nan") for row in problems.values()]
+            axes.plot(times, list(problems), "o" if name.startswith(OURS) else "x", color=colours[name], label=name)
+        axes.set(xscale="log", xlabel="Time of a call, µs (less is better)", title=f"{rows[0].job} on {title}")
+        axes.invert_yaxis()
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=120)

@@ -11,19 +11,22 @@ from functools import partial
 import torch
 
 import deltaflux
-from deltaflux.bench import prefill, timing
-from deltaflux.bench.accuracy import TOLERANCE, result_error
+from deltaflux.bench import timing
+from deltaflux.bench.accuracy import TOLERANCE
+from deltaflux.bench.inputs import Inputs
+from deltaflux.bench.jobs import JOBS
+from deltaflux.bench.peers import PACKAGES
 
 OURS = "deltaflux"
+_PEER_TOLERANCE = 0.1  # A peer may be approximate, but must compute the same function.
 
 
 @dataclass
 class Measurement:
-    """One library on one problem. A library that failed, or one of ours that was inaccurate, has no times."""
+    """One library on one problem. One that failed or was inaccurate has no times."""
 
     job: str
-    shape: str
-    gates: str
+    problem: str
     dtype: str
     library: str
     error: float | None = None
@@ -38,7 +41,7 @@ class Measurement:
 
 
 def installed_peers(device: torch.device) -> list[str]:
-    return [name for name in prefill.PEERS if device.type == "cuda" and importlib.util.find_spec(name)]
+    return [name for name in PACKAGES if device.type == "cuda" and importlib.util.find_spec(name)]
 
 
 def device_name(device: torch.device) -> str:
@@ -54,36 +57,44 @@ def environment(device: torch.device, peers: Sequence[str] = ()) -> dict[str, st
     return {"device": device_name(device), OURS: deltaflux.__version__, **versions}
 
 
-def _measure(row: Measurement, call: Callable[[], prefill.Result], exact: prefill.Result, tolerance: float) -> None:
-    row.error = result_error(call(), exact)
-    if row.library.startswith(OURS) and not row.error <= tolerance:
+def _measure(row: Measurement, inputs: Inputs, bind: Callable[[Inputs], timing.Call], tolerance: float) -> None:
+    error_of, call = JOBS[row.job].checker(inputs), bind(inputs)
+    row.error = error_of(call())
+    if not row.error <= tolerance:
         row.failure = f"error {row.error:.1e} is above {tolerance:.0e}"
         return
-    if exact[0].is_cuda:
+    device = next(iter(inputs.values())).device
+    if device.type == "cuda":
         row.scratch_bytes = timing.scratch_bytes(call)
         row.device_us = timing.device_time(call)
-    row.eager_us = timing.eager_time(call, exact[0].device)
+    row.eager_us = timing.eager_time(call, device)
 
 
-def measure_prefill(
-    shape: prefill.Shape,
-    gates: str,
-    dtype: torch.dtype,
-    device: torch.device,
-    backends: Sequence[str | None],
-    peers: Sequence[str],
+def _bind_ours(job: str, variant: str, inputs: Inputs) -> timing.Call:
+    function = getattr(deltaflux, JOBS[job].function)
+    if variant == "compiled":
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True)
+    return partial(function, **inputs, backend=None if variant in ("auto", "compiled") else variant)
+
+
+def measure(
+    job: str, problem: str, dtype: torch.dtype, device: torch.device, variants: Sequence[str], peers: Sequence[str]
 ) -> Iterator[Measurement]:
-    inputs = prefill.make_inputs(shape, gates, dtype, device)
-    exact = prefill.exact_result(inputs)
-    new_row = partial(Measurement, "prefill", str(shape), gates, str(dtype).removeprefix("torch."))
-    for backend in backends:
-        row = new_row(OURS if backend is None else f"{OURS}:{backend}")
-        _measure(row, partial(deltaflux.chunk_gated_delta_rule, **inputs, backend=backend), exact, TOLERANCE[dtype])
+    """A variant of ours is a back end, "auto" or "compiled". Each library gets its own copy of the same inputs."""
+    make_inputs = partial(JOBS[job].problems(device.type == "cuda")[problem], dtype, device)
+    new_row = partial(Measurement, job, problem, str(dtype).removeprefix("torch."))
+    for variant in variants:
+        row = new_row(OURS if variant == "auto" else f"{OURS}:{variant}")
+        try:
+            _measure(row, make_inputs(), partial(_bind_ours, job, variant), TOLERANCE[dtype])
+        except ValueError as refusal:
+            row.failure = str(refusal)
         yield row
-    for peer in peers:
+    for peer in filter(JOBS[job].peers.__contains__, peers):
         row = new_row(peer)
         try:
-            _measure(row, prefill.PEERS[peer](inputs), exact, TOLERANCE[dtype])
+            _measure(row, make_inputs(), JOBS[job].peers[peer], _PEER_TOLERANCE)
         except Exception as error:  # A peer's fault is a result, and must not end the run.
             row.failure = f"{type(error).__name__}: {error}"
         yield row

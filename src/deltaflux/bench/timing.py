@@ -20,6 +20,7 @@ def device_time(call: Call) -> float:
     call()
     with torch.cuda.graph(graph):
         call()
+    time.sleep(0.2)  # Capturing frees cached memory, and for a moment after that the GPU times slow.
     events = [
         (torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)) for _ in range(_REPLAYS)
     ]

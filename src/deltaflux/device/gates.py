@@ -1,4 +1,4 @@
-"""Gate arithmetic and normalisation. Inside kernels the decay g is a base-2 logarithm."""
+"""Gate arithmetic and normalisation. Inside the kernels of the rule, the decay g is a base-2 logarithm."""
 
 from typing import NamedTuple
 
@@ -34,6 +34,24 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decay_gate(a: tl.tensor, rate: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """The natural logarithm of the decay, from the raw gate."""
+    return -rate * softplus(a + bias)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp2(-x * LOG2_E))
+
+
+@triton.jit
+def gate_parameters(A_log: tl.tensor, dt_bias: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The rate and the bias of one head or several."""
+    rate = 1.0 if A_log is None else tl.exp2(tl.load(A_log + head).to(tl.float32) * LOG2_E)
+    return rate, 0.0 if dt_bias is None else tl.load(dt_bias + head).to(tl.float32)
+
+
+@triton.jit
 def head_gates(
     g: tl.tensor,
     beta: tl.tensor,
@@ -48,8 +66,7 @@ def head_gates(
     """Locate a head's gates in [B, T, HV] tensors, from token `start` on."""
     g += batch * g_strides[0] + start * g_strides[1] + head * g_strides[2]
     beta += batch * beta_strides[0] + start * beta_strides[1] + head * beta_strides[2]
-    rate = 1.0 if A_log is None else tl.exp2(tl.load(A_log + head).to(tl.float32) * LOG2_E)
-    bias = 0.0 if dt_bias is None else tl.load(dt_bias + head).to(tl.float32)
+    rate, bias = gate_parameters(A_log, dt_bias, head)
     return Gates(g, beta, g_strides[1], beta_strides[1], rate, bias)
 
 
@@ -68,9 +85,9 @@ def activate_gates(
     """The base-2 decay and beta in float32. Both are zero for absent tokens, which then leave the state alone."""
     g, beta = g.to(tl.float32), beta.to(tl.float32)
     if RAW_GATE:
-        g = -gates.rate * softplus(g + gates.bias)
+        g = decay_gate(g, gates.rate, gates.bias)
     if BETA_RANGE:
-        beta = BETA_RANGE / (1.0 + tl.exp2(-beta * LOG2_E))
+        beta = BETA_RANGE * sigmoid(beta)
     g *= LOG2_E
     g = tl.where(g < RESET, RESET, g)  # Unlike `maximum`, this keeps NaN.
     return tl.where(present, g, 0.0), tl.where(present, beta, 0.0)

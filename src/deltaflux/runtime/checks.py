@@ -32,8 +32,7 @@ def check_shape(name: str, x: Tensor, axes: str, shape: tuple[int, ...]) -> None
         raise ValueError(f"{name} must have shape {axes} = {list(shape)}, got {list(x.shape)}")
 
 
-def check_flags(**flags: object) -> None:
-    """Require booleans, which catches an argument given in the wrong position."""
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {type(flag).__name__}")
+def check_writable(name: str, x: Tensor) -> None:
+    """Refuse a broadcast tensor, whose elements share memory."""
+    if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError(f"{name} is written in place, so it cannot be broadcast, got strides {list(x.stride())}")

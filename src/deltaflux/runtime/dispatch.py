@@ -2,10 +2,11 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 Problem = TypeVar("Problem")
 
@@ -13,6 +14,23 @@ BACKENDS = ("hopper", "triton", "cpu", "torch")
 """Every name that `backend=` knows, fastest first."""
 
 _OLDEST_TRITON = (3, 6)
+
+
+def is_traced(x: object) -> bool:
+    """Whether a call must go through its registered operator. Others skip it: it costs more than a short kernel."""
+    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return tracing or type(x) is not Tensor or x.is_meta
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def needs_gradients(tensors: Sequence[object]) -> bool:
+    """Forward-mode tangents count too: a kernel would drop them without a word."""
+    return in_forward_mode() or (
+        torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in tensors])
+    )
 
 
 def check_backend(backend: object) -> None:

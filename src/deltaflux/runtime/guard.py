@@ -1,7 +1,7 @@
-"""The kernel that goes before any kernel on packed sequences.
+"""Guard a kernel on packed sequences: assert that the offsets are valid, and zero the output rows of no sequence.
 
-It asserts that the offsets are valid, and zeroes the output rows that belong to no sequence. The assertion needs
-a kernel of its own: it is a function call, and ptxas serialises every wgmma of a kernel that has one.
+The assertion is a function call, and ptxas serialises every wgmma of a kernel that has one. So the chunked kernels
+launch the guard before themselves, while others call `guard_packed`.
 """
 
 import triton
@@ -13,42 +13,62 @@ from deltaflux.device.sequences import offsets_are_valid
 from deltaflux.runtime.launch import Launch
 from deltaflux.runtime.sequences import BAD_OFFSETS
 
-_BLOCK = tl.constexpr(4096)
 _MESSAGE = tl.constexpr(BAD_OFFSETS)
+_BLOCK = tl.constexpr(128)
 _MOST_PROGRAMS = 64
 
 
 @triton.jit
-def _clear(o: tl.tensor, start: tl.tensor, end: tl.tensor) -> None:
-    for first in range(start + tl.program_id(0) * _BLOCK, end, tl.num_programs(0) * _BLOCK):
-        index = first + tl.arange(0, _BLOCK)
-        tl.store(o + index, 0.0, mask=index < end)
+def guard_packed(
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    o: tl.tensor,
+    o_strides: tl.tuple,
+    heads: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Every program calls it, and takes a share. `o_strides` are along tokens, heads and columns."""
+    program, programs, index = tl.program_id(0), tl.num_programs(0), tl.arange(0, _BLOCK)
+    for block in range(program, sequences // _BLOCK + 1, programs):
+        n = tl.minimum(block * _BLOCK + index, sequences)
+        valid = offsets_are_valid(tl.load(cu_seqlens + n), tl.load(cu_seqlens + tl.minimum(n + 1, sequences)), tokens)
+        tl.device_assert(valid, _MESSAGE)
+    start, end = tl.load(cu_seqlens).to(tl.int64), tl.load(cu_seqlens + sequences).to(tl.int64)
+    if offsets_are_valid(start, end, tokens):
+        for spare in range(program, start + tokens - end, programs):
+            row = o + tl.where(spare < start, spare, spare - start + end) * o_strides[0]
+            for first in range(0, heads * V, 4 * _BLOCK):
+                place = first + tl.arange(0, 4 * _BLOCK)
+                tl.store(row + place // V * o_strides[1] + place % V * o_strides[2], 0.0, mask=place < heads * V)
 
 
-@triton.jit(do_not_specialize=["cu_seqlens", "sequences", "tokens"])
+@triton.jit(do_not_specialize=["cu_seqlens", "sequences", "tokens", "heads"])
 def guard_offsets(
-    cu_seqlens: tl.tensor, o: tl.tensor, sequences: tl.int32, tokens: tl.int64, ROW: tl.constexpr, OVERLAP: tl.constexpr
+    cu_seqlens: tl.tensor,
+    o: tl.tensor,
+    sequences: tl.int32,
+    tokens: tl.int32,
+    heads: tl.int32,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP:
         gdc_launch_dependents()
-    start, end = tl.load(cu_seqlens).to(tl.int64), tl.load(cu_seqlens + sequences).to(tl.int64)
-    for first in range(tl.program_id(0) * 128, sequences + 1, tl.num_programs(0) * 128):
-        n = tl.minimum(first + tl.arange(0, 128), sequences)
-        valid = offsets_are_valid(tl.load(cu_seqlens + n), tl.load(cu_seqlens + tl.minimum(n + 1, sequences)), tokens)
-        tl.device_assert(valid, _MESSAGE)
-    if offsets_are_valid(start, end, tokens):
-        _clear(o, start * 0, start * ROW)
-        _clear(o, end * ROW, tokens * ROW)
+    guard_packed(cu_seqlens, sequences, tokens, o, (heads * V, V, 1), heads, V)
 
 
-def plan(cu_seqlens: Tensor, o: Tensor, overlap: bool) -> Launch:
-    """Guard a dense [1, T, H, D] output. With `overlap`, a dependent launch that follows starts at once."""
+def plan(cu_seqlens: Tensor | None, o: Tensor, overlap: bool) -> list[Launch]:
+    """What goes before a kernel with a dense output. With `overlap`, a dependent launch after it starts at once."""
+    if cu_seqlens is None:
+        return []
     _, tokens, heads, columns = o.shape
-    return Launch(
+    launch = Launch(
         guard_offsets,
         programs=min(1 + tokens // 128, _MOST_PROGRAMS),
-        arguments=(cu_seqlens.contiguous(), o, cu_seqlens.shape[0] - 1, tokens),
-        constants=(heads * columns, overlap),
+        arguments=(cu_seqlens.contiguous(), o, cu_seqlens.shape[0] - 1, tokens, heads),
+        constants=(columns, overlap),
         warps=4,
         asserts=True,
     )
+    return [launch]

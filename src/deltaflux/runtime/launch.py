@@ -4,7 +4,8 @@ A kept kernel is found by its constants and the dtypes of its arguments alone. S
 and every pointer that may be unaligned, in `do_not_specialize`, and give each integer a type.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,6 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     constants: tuple[Any, ...]
     warps: int
-    alternatives: Sequence[tuple[Any, ...]] = ()  # Constants that other sizes select, to be compiled along with these.
     stages: int = 1
     asserts: bool = False
     dependent: bool = False  # Hopper: it may start before the last kernel ends, and calls `gdc_wait` itself.
@@ -42,19 +42,39 @@ class Launch(NamedTuple):
             **({"launch_pdl": True} if self.dependent else {}),
         )
 
-    def starter(self, device: int) -> Any:
-        """A function of the arguments and constants that enqueues the kernel, once `device` is the current one."""
+    def starter(self, device: torch.device) -> Callable[[list[Any]], None]:
+        """A function that enqueues the kernel on the current stream, once `device` is the current device.
+
+        It takes a list of the arguments, with each tensor passed as `tensors` says, and then the constants.
+        """
+        programs = self.programs  # The function must not keep `self`, which holds tensors.
         if _INTERPRET:
-            return self.kernel[(self.programs,)]
+            interpreted = self.kernel[(programs,)]
+            return lambda arguments: interpreted(*arguments)
         dtypes = [getattr(x, "dtype", x is None) for x in self.arguments]
-        key = (self.kernel.fn, device, self.warps, self.stages, self.dependent, *dtypes)
-        if (key, self.constants) not in _kept:
+        key = (self.kernel.fn, device, self.constants, self.warps, self.stages, self.dependent, *dtypes)
+        if key not in _kept:
             with torch.cuda.device(device):
-                for constants in (*self.alternatives, self.constants):
-                    compiled = self._replace(constants=constants).compile()
-                    compiled[(1, 1, 1)]  # Choosing a grid loads it on this device.
-                    _kept[key, constants] = compiled
-        return _kept[key, self.constants][(self.programs, 1, 1)]
+                compiled = self.compile()
+                _kept[key] = compiled.run, compiled.function, compiled.packed_metadata  # `run` loads it on the device.
+        run, function, metadata = _kept[key]
+        stream, index = triton.runtime.driver.active.get_current_stream, device.index
+        # This is the call that `compiled[grid]` makes in Triton 3.6 to 3.9, less the profiler's hooks.
+        return lambda arguments: run(programs, 1, 1, stream(index), function, metadata, None, None, None, *arguments)
+
+    def tensors(self) -> Iterator[tuple[int, Tensor, Callable[[Tensor], Any]]]:
+        """Each tensor or descriptor argument: its place, its tensor, and a function that makes it from another."""
+        for place, argument in enumerate(self.arguments):
+            if isinstance(argument, Tensor):
+                yield place, argument, Tensor.detach if _INTERPRET else Tensor.data_ptr
+            elif hasattr(argument, "over"):
+                yield place, argument.base, argument.over(None).over
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether every row along the last dimension is dense and starts on 16 bytes."""
+    *outer, inner = x.stride()
+    return inner == 1 and x.data_ptr() % 16 == 0 and math.gcd(*outer) * x.element_size() % 16 == 0
 
 
 def with_aligned_rows(x: Tensor, multiple: int) -> tuple[Tensor, int, int, int]:

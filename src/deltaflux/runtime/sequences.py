@@ -1,4 +1,4 @@
-"""Cut dense or packed sequences into chunks with PyTorch operations, never reading GPU offsets on the host."""
+"""Check indices and cut sequences into chunks with PyTorch operations, never reading a GPU tensor on the host."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,32 @@ import torch
 from torch import Tensor
 
 BAD_OFFSETS = "cu_seqlens must not decrease, and must lie between 0 and T"
+LONG_SEQUENCE = "decode takes one token for each sequence, so cu_seqlens must rise by at most 1"
+BAD_SLOTS = "state_indices must be less than the number of slots"
 
 
-def check_offsets(cu_seqlens: Tensor, tokens: int) -> None:
-    """Raise ValueError for invalid offsets on the CPU; elsewhere, fail a device assertion."""
-    valid = ((cu_seqlens >= 0) & (cu_seqlens <= tokens)).all() & (cu_seqlens.diff() >= 0).all()
-    if cu_seqlens.device.type != "cpu":
-        torch._assert_async(valid, BAD_OFFSETS)
+def _require(valid: Tensor, message: str, detail: str, indices: Tensor) -> None:
+    """Raise ValueError on the CPU; elsewhere, fail a device assertion."""
+    if valid.device.type != "cpu":
+        torch._assert_async(valid, message)
     elif not valid:
-        raise ValueError(f"{BAD_OFFSETS} = {tokens}, got {cu_seqlens}")
+        raise ValueError(f"{message}{detail}, got {indices}")
+
+
+def check_offsets(cu_seqlens: Tensor, tokens: int, single: bool) -> None:
+    """With `single`, no sequence may have more than one token."""
+    lengths = cu_seqlens.diff()
+    inside = ((cu_seqlens >= 0) & (cu_seqlens <= tokens)).all()
+    _require(inside & (lengths >= 0).all(), BAD_OFFSETS, f" = {tokens}", cu_seqlens)
+    if single:
+        _require((lengths <= 1).all(), LONG_SEQUENCE, "", cu_seqlens)
+
+
+def check_slots(indices: Tensor, slots: int) -> None:
+    _require((indices < slots).all(), BAD_SLOTS, f", {slots}", indices)
+    if indices.device.type == "cpu":
+        used = indices[indices >= 0]
+        _require(torch.tensor(len(used.unique()) == len(used)), "state_indices must not repeat a slot", "", indices)
 
 
 class Chunks(NamedTuple):

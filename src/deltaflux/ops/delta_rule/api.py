@@ -1,13 +1,22 @@
 """The public functions of the gated delta rule."""
 
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from deltaflux.ops.delta_rule import backends, registration
-from deltaflux.ops.delta_rule.inputs import describe
-from deltaflux.runtime.dispatch import check_backend
+from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime.dispatch import is_traced
+
+
+def _run(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    """Together, the arguments are the fields of a `Problem`."""
+    if is_traced(tensors[0]):
+        return registration.run(Problem(*tensors, *options))
+    return backends.run(tensors, options)
 
 
 def chunk_gated_delta_rule(
@@ -68,23 +77,81 @@ def chunk_gated_delta_rule(
         raise TypeError(f"chunk_size must be a positive integer, got {type(chunk_size).__name__}")
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be a positive integer, got {chunk_size}")
-    check_backend(backend)
-    problem = describe(
-        *(q, k, v, g, beta),
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-    )
-    # The dispatcher costs more than a short kernel, so only tracers go through the registered operator.
-    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-    if tracing or type(q) is not Tensor or q.is_meta:
-        return registration.chunk_forward(problem, backend)
-    return backends.chunk_forward(problem, backend)
+    tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None)
+    flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
+    return _run(tensors, (scale, output_final_state, *flags, backend, "chunk"))
+
+
+def recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The function of `chunk_gated_delta_rule`, with its arguments and results, computed token by token.
+
+    The kernel works in float32 throughout, so it is the more accurate form for 16-bit inputs, and the slower one
+    for long sequences. Its back ends are "triton" and "torch"; the latter uses the chunked form.
+    """
+    tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None)
+    flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
+    return _run(tensors, (scale, output_final_state, *flags, backend, "recurrent"))
+
+
+def decode_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    state_indices: Tensor | None = None,
+    out: Tensor | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Advance each sequence by one token, updating its state in place. There are no gradients.
+
+    The arguments that are not listed here are those of `chunk_gated_delta_rule`, with T = 1.
+
+    Args:
+        state: [N, HV, K, V], or a pool [slots, HV, K, V] with `state_indices`. It may have any strides and is
+            never copied. Keep it in float32: a 16-bit state rounds slow decay away.
+        state_indices: [N] int32 or int64. Sequence n uses slot `state_indices[n]`, and no two may use the same one.
+            A negative index is padding, which touches no slot and gives zeros.
+        out: where to write the output, shaped and typed like v.
+        cu_seqlens: offsets of sequences packed into B = 1, each with one token or none.
+        backend: "triton", "torch" or None.
+
+    Returns:
+        The output, which is `out` if that was given.
+    """
+    tensors = (q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, out)
+    flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
+    o, _ = _run(tensors, (scale, False, *flags, backend, "decode"))
+    if not torch.compiler.is_compiling():
+        increment_version((state, o))  # Autograd cannot see a kernel's writes, and must not use what it saved before.
+    return o

@@ -1,23 +1,30 @@
-"""What each back end of the gated delta rule accepts, and running the one chosen. Kernels load on first use."""
+"""Run a call of the gated delta rule on real tensors: validate, choose a back end, plan and launch."""
 
 import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from deltaflux.ops.delta_rule import generic
-from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.delta_rule import generic, generic_decode
+from deltaflux.ops.delta_rule.inputs import check
+from deltaflux.ops.delta_rule.problem import TENSORS, Problem
 from deltaflux.runtime import dispatch, replay
 from deltaflux.runtime.devices import describe_gpu
-from deltaflux.runtime.sequences import check_offsets
+from deltaflux.runtime.sequences import check_offsets, check_slots
+
+_KERNELS = {"hopper": "hopper.chunk_forward", "triton": "portable.chunk_forward", "recurrent": "portable.recurrent"}
+NO_BACKWARD = "it has no backward pass, and an input needs gradients"
+
+_compiled_kinds: set[tuple[object, ...]] = set()
 
 
 def _triton_limit(problem: Problem) -> str | None:
-    if problem.needs_gradients:
-        return "it has no backward pass, and an input needs gradients"
+    if dispatch.needs_gradients(problem.differentiable):
+        return NO_BACKWARD
     if problem.v.dtype == torch.float64:
         return "it takes float32, float16 and bfloat16, got torch.float64"
     if problem.k.shape[3] > 256:
@@ -29,6 +36,8 @@ def _triton_limit(problem: Problem) -> str | None:
 
 def _hopper_limit(problem: Problem) -> str | None:
     keys, values = problem.k.shape[3], problem.v.shape[3]
+    if problem.form != "chunk":
+        return "it has only the chunked form"
     if problem.v.element_size() != 2:
         return f"it takes float16 and bfloat16, got {problem.v.dtype}"
     # Shorter keys are so alike that chunks of 64 tokens come close to the error limit of bfloat16.
@@ -42,35 +51,61 @@ LIMITS: dict[str, Callable[[Problem], str | None]] = {
     "triton": _triton_limit,
     "torch": lambda problem: None,
 }
-_PACKAGES = {"hopper": "hopper", "triton": "portable"}
 
 
-def choose(problem: Problem, backend: str | None) -> str:
-    return dispatch.choose(LIMITS, problem, problem.q.device, backend)
+def choose(problem: Problem) -> str:
+    return dispatch.choose(LIMITS, problem, problem.q.device, problem.backend)
 
 
 @functools.cache
-def kernels(backend: str) -> ModuleType:
-    """The module whose `plan` gives a GPU back end's launches."""
-    return importlib.import_module(f"{__package__}.{_PACKAGES[backend]}.chunk_forward")
+def kernels(name: str) -> ModuleType:
+    """A kernel's module, loaded on first use. Its `plan` gives launches, and its `plans` every alternative."""
+    return importlib.import_module(f"{__package__}.{_KERNELS[name]}")
 
 
-def chunk_forward(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor | None]:
-    backend = choose(problem, backend)
-    tokens, cu_seqlens = problem.v.shape[1], problem.cu_seqlens
+def _candidates(problem: Problem, backend: str) -> tuple[ModuleType, ModuleType]:
+    """The kernels for a short call and for a long one."""
+    long = backend if problem.form == "chunk" else "recurrent"
+    return kernels("hopper" if problem.backend == "hopper" else "recurrent"), kernels(long)
+
+
+def recurrent_tokens(problem: Problem, backend: str) -> int:
+    """Up to this T, going token by token is faster than the back end's chunks. Measured on an H100."""
+    return 4 if backend == "triton" and problem.v.element_size() == 2 else 11
+
+
+def _check_index_values(problem: Problem) -> None:
+    if problem.cu_seqlens is not None:
+        check_offsets(problem.cu_seqlens, problem.v.shape[1], single=problem.form == "decode")
+    if problem.state_indices is not None and problem.initial_state is not None:
+        check_slots(problem.state_indices, problem.initial_state.shape[0])
+
+
+def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    """`inputs` and `options` are the fields of a `Problem`, which a replayed call never needs to build."""
+    key, recording = replay.find(inputs, options)
+    if recording:
+        return recording.run(inputs)  # type: ignore[return-value]
+
+    problem = check(Problem(*inputs, *options))
+    backend = choose(problem)
     # With no tokens or no sequences there is nothing to launch.
-    use_torch = backend == "torch" or tokens == 0 or problem.sequences == 0
-    # On a GPU, kernels check the offsets themselves.
-    if cu_seqlens is not None and (use_torch or not cu_seqlens.is_cuda):
-        check_offsets(cu_seqlens, tokens)
-    if use_torch:
-        return generic.chunk_forward(problem)
+    if backend == "torch" or problem.v.shape[1] == 0 or problem.sequences == 0:
+        _check_index_values(problem)
+        return (generic_decode.decode(problem), None) if problem.form == "decode" else generic.chunk_forward(problem)
+    if not problem.v.is_cuda and (problem.cu_seqlens is not None or problem.state_indices is not None):
+        _check_index_values(problem)  # Triton's interpreter has no device assertions, so this check cannot be skipped.
+        key = None
 
-    inputs, outputs = (*problem.tensors, cu_seqlens), problem.new_outputs()
-    key = replay.signature(inputs, (backend, problem[len(inputs) :]))
-    if recording := replay.recordings.get(key):
-        recording.run(inputs + outputs)
-    else:
-        launches = kernels(backend).plan(problem, *outputs, describe_gpu(problem.v.device))
-        replay.run_and_record(key, launches, inputs + outputs, problem.v.get_device())
+    outputs, gpu = problem.new_outputs(), describe_gpu(problem.v.device)
+    short, long = _candidates(problem, backend)
+    dtypes = [x if x is None else x.dtype for x in problem[:TENSORS]]  # type: ignore[union-attr]
+    kind = (problem.v.device, problem.k.shape[3], problem.v.shape[3], *dtypes, *problem[TENSORS + 1 :])
+    if kind not in _compiled_kinds:
+        # Compile now whatever another length or batch size could choose.
+        for launch in (launch for module in {short, long} for launch in module.plans(problem, *outputs, gpu)):
+            launch.starter(problem.v.device)
+        _compiled_kinds.add(kind)
+    module = short if problem.v.shape[1] <= recurrent_tokens(problem, backend) else long
+    replay.run_and_record(key, module.plan(problem, *outputs, gpu), inputs, outputs)
     return outputs

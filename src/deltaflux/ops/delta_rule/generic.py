@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.gates.generic import decay_gate
 from deltaflux.runtime.sequences import cut
 
 _CHUNK = 64
@@ -43,7 +44,7 @@ def chunk_forward(problem: Problem) -> tuple[Tensor, Tensor | None]:
 
     if tokens == 0 or problem.sequences == 0:
         # Empty sums keep every input in the graph, with zero gradients.
-        zero = sum(x[:0].sum().to(problem.v.dtype) for x in problem.tensors if x is not None)
+        zero = sum(x[:0].sum().to(problem.v.dtype) for x in problem.differentiable if x is not None)
         o, final = problem.v.new_zeros(problem.v.shape) + zero, initial.clone()
     else:
         with torch.autocast(problem.v.device.type, enabled=False):
@@ -87,12 +88,9 @@ def _step(state: Tensor, tiles: _Tiles) -> tuple[Tensor, Tensor]:
 
 def _prepare(problem: Problem, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, present: Tensor) -> _Tiles:
     """The tiles of several chunks, from inputs of shape [B, chunks, size, heads, ...]."""
-    q, k, v, g, beta = (x.to(problem.state_dtype) for x in (q, k, v, g, beta))
-    g, beta = (torch.where(present[..., None], x, 0)[..., None] for x in _activate(problem, g, beta))
+    q, k, v, g, beta = activate(problem, q, k, v, g, beta)
+    g, beta = (torch.where(present[..., None], x, 0)[..., None] for x in (g, beta))
     q, k, v, g, beta = (x.transpose(2, 3).unflatten(2, (q.shape[3], -1)) for x in (q, k, v, g, beta))
-    if problem.l2norm:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    q = q * problem.scale
 
     # Each span of tokens is summed on its own: a difference of running sums fails after strong decay.
     size = g.shape[-2]
@@ -102,14 +100,21 @@ def _prepare(problem: Problem, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta:
     identity = torch.eye(size, dtype=g.dtype, device=g.device)
     lower = (k @ k.mT) * decay * beta
     solve = torch.linalg.solve_triangular(lower, identity * beta, upper=False, unitriangular=True)
-    # Near 1 the decay is applied as 1 + expm1, so that the same rounding does not build up chunk after chunk.
-    near = total > -1 / 16
-    keep, change = torch.where(near, 1, total.exp()), torch.where(near, total.expm1(), 0)
+    keep, change = decay_parts(total)
     return _Tiles(v, k * since_start, solve, q * since_start, (q @ k.mT) * decay, (k * until_end).mT, keep, change)
 
 
-def _activate(problem: Problem, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+def decay_parts(g: Tensor) -> tuple[Tensor, Tensor]:
+    """exp(g) as keep + change. Near 1, keep is exactly 1, so that the same rounding does not build up step by step."""
+    near = g > -1 / 16
+    return torch.where(near, 1, g.exp()), torch.where(near, g.expm1(), 0)
+
+
+def activate(problem: Problem, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """q, k, v, g and beta, with heads last or last but one, as the plain rule with a scale of 1 takes them."""
+    q, k, v, g, beta = (x.to(problem.state_dtype) for x in inputs)
+    if problem.use_qk_l2norm_in_kernel:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     if problem.A_log is not None:
-        g = g if problem.dt_bias is None else g + problem.dt_bias.to(g.dtype)
-        g = -problem.A_log.to(g.dtype).exp() * torch.nn.functional.softplus(g, threshold=40)
-    return g, problem.beta_range * beta.sigmoid() if problem.beta_range else beta
+        g = decay_gate(g, problem.A_log, problem.dt_bias)
+    return q * problem.query_scale, k, v, g, problem.beta_range * beta.sigmoid() if problem.beta_range else beta

@@ -1,4 +1,4 @@
-"""Validate a call of the gated delta rule and describe it as a `Problem`."""
+"""Validate a call of the gated delta rule."""
 
 from numbers import Real
 
@@ -6,119 +6,112 @@ import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.checks import FLOATS, INDICES, check_flags, check_rank, check_shape, check_tensor
+from deltaflux.runtime.checks import FLOATS, INDICES, check_rank, check_shape, check_tensor, check_writable
+from deltaflux.runtime.dispatch import check_backend, needs_gradients
+
+_FLAGS = tuple(name for name, default in Problem._field_defaults.items() if default is False)
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    *,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False,
-    state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None,
-) -> Problem:
-    """Raise TypeError or ValueError for anything wrong that shows without reading a tensor's values."""
-    check_flags(
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-    )
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
-        raise ValueError("allow_neg_eigval=True doubles sigmoid(beta), so it needs use_beta_sigmoid_in_kernel=True")
-    if scale is not None and not isinstance(scale, (float, torch.SymFloat, Real)):
-        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
+def check(problem: Problem) -> Problem:
+    """Raise TypeError or ValueError for anything wrong that shows without reading a tensor's values.
 
-    device = check_tensor("q", q, FLOATS).device
-    for name, x in (("k", k), ("v", v), ("g", g), ("beta", beta)):
-        check_tensor(name, x, FLOATS, device)
-    batch, heads, keys = _check_shapes(q, k, v, g, beta)
-    _check_gate_parameters(use_gate_in_kernel, A_log, dt_bias, heads, device)
-    if initial_state is not None:
-        check_tensor("initial_state", initial_state, FLOATS, device)
-    if cu_seqlens is not None:
-        _check_offsets(cu_seqlens, batch, device)
-    if not q.dtype == k.dtype == v.dtype:
-        q, k, v = _autocast(q, k, v)
-
-    tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state)
-    problem = Problem(
-        *tensors,
-        cu_seqlens=cu_seqlens,
-        scale=keys**-0.5 if scale is None else float(scale),
-        l2norm=use_qk_l2norm_in_kernel,
-        beta_range=(2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else 0,
-        state_v_first=state_v_first,
-        output_final_state=output_final_state,
-        needs_gradients=_needs_gradients(tensors),
-    )
-    if initial_state is not None:
-        axes = "[N, HV, V, K]" if state_v_first else "[N, HV, K, V]"
-        check_shape("initial_state", initial_state, axes, problem.state_shape)
+    Returns the problem with autocast applied.
+    """
+    _check_options(problem)
+    device = check_tensor("q", problem.q, FLOATS).device
+    for name in ("k", "v", "g", "beta"):
+        check_tensor(name, getattr(problem, name), FLOATS, device)
+    _check_shapes(problem)
+    if not problem.q.dtype == problem.k.dtype == problem.v.dtype:
+        problem = _autocast(problem)
+    _check_gate_parameters(problem)
+    if problem.cu_seqlens is not None:
+        _check_offsets(problem.cu_seqlens, problem.q)
+    if problem.form == "decode":
+        _check_decode(problem)
+    elif problem.initial_state is not None:
+        _check_state("initial_state", problem, "N", problem.sequences)
     return problem
 
 
-def _needs_gradients(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Forward-mode tangents count too: a kernel would drop them without a word."""
-    if torch.autograd.forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def _check_options(problem: Problem) -> None:
+    check_backend(problem.backend)
+    for name in _FLAGS:
+        if not isinstance(getattr(problem, name), int):
+            raise TypeError(f"{name} must be True or False, got {type(getattr(problem, name)).__name__}")
+    if problem.allow_neg_eigval and not problem.use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval=True doubles sigmoid(beta), so it needs use_beta_sigmoid_in_kernel=True")
+    if problem.scale is not None and not isinstance(problem.scale, (float, torch.SymFloat, Real)):
+        raise TypeError(f"scale must be a number or None, got {type(problem.scale).__name__}")
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[int, int, int]:
-    """Return B, HV and K."""
+def _check_shapes(problem: Problem) -> None:
+    q, v = problem.q, problem.v
     check_rank("q", q, "[B, T, H, K]", 4)
     check_rank("v", v, "[B, T, HV, V]", 4)
     batch, tokens, key_heads, keys = q.shape
     _, _, heads, values = v.shape
-    check_shape("k", k, "[B, T, H, K]", (batch, tokens, key_heads, keys))
+    check_shape("k", problem.k, "[B, T, H, K]", (batch, tokens, key_heads, keys))
     check_shape("v", v, "[B, T, HV, V]", (batch, tokens, heads, values))
     if key_heads == 0 or keys == 0 or heads == 0 or values == 0:
         raise ValueError(f"H, K, HV and V must be positive, got q of shape {list(q.shape)} and v of {list(v.shape)}")
     if heads % key_heads:
         raise ValueError(f"v must have a multiple of the {key_heads} heads of q and k, got {heads} heads")
-    check_shape("g", g, "[B, T, HV]", (batch, tokens, heads))
-    check_shape("beta", beta, "[B, T, HV]", (batch, tokens, heads))
-    return batch, heads, keys
+    check_shape("g", problem.g, "[B, T, HV]", (batch, tokens, heads))
+    check_shape("beta", problem.beta, "[B, T, HV]", (batch, tokens, heads))
 
 
-def _check_gate_parameters(
-    raw: bool, A_log: Tensor | None, dt_bias: Tensor | None, heads: int, device: torch.device
-) -> None:
-    if raw and A_log is None:
+def _check_gate_parameters(problem: Problem) -> None:
+    if problem.use_gate_in_kernel and problem.A_log is None:
         raise ValueError("use_gate_in_kernel=True needs A_log of shape [HV], got None")
-    for name, x in (("A_log", A_log), ("dt_bias", dt_bias)):
+    for name, x in (("A_log", problem.A_log), ("dt_bias", problem.dt_bias)):
         if x is not None:
-            if not raw:
+            if not problem.use_gate_in_kernel:
                 raise ValueError(f"{name} is used only with use_gate_in_kernel=True, got use_gate_in_kernel=False")
-            check_shape(name, check_tensor(name, x, FLOATS, device), "[HV]", (heads,))
+            check_shape(name, check_tensor(name, x, FLOATS, problem.q.device), "[HV]", (problem.v.shape[2],))
 
 
-def _check_offsets(cu_seqlens: Tensor, batch: int, device: torch.device) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, INDICES, device)
+def _check_offsets(cu_seqlens: Tensor, q: Tensor) -> None:
+    check_tensor("cu_seqlens", cu_seqlens, INDICES, q.device)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(cu_seqlens.shape)}")
-    if batch != 1:
-        raise ValueError(f"cu_seqlens describes sequences packed into B = 1, got B = {batch}")
+    if q.shape[0] != 1:
+        raise ValueError(f"cu_seqlens describes sequences packed into B = 1, got B = {q.shape[0]}")
 
 
-def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _check_state(name: str, problem: Problem, first_axis: str, count: int | None) -> Tensor:
+    """A state for each of `count` sequences, or a pool of any size with None."""
+    state = check_tensor(name, problem.initial_state, FLOATS, problem.q.device)
+    axes = f"[{first_axis}, HV, V, K]" if problem.state_v_first else f"[{first_axis}, HV, K, V]"
+    check_rank(name, state, axes, 4)
+    check_shape(name, state, axes, (state.shape[0] if count is None else count, *problem.state_shape[1:]))
+    return state
+
+
+def _check_decode(problem: Problem) -> None:
+    v, indices = problem.v, problem.state_indices
+    if problem.cu_seqlens is None and v.shape[1] > 1:
+        raise ValueError(f"decode takes one token for each sequence, got T = {v.shape[1]}")
+    if indices is None:
+        check_writable("state", _check_state("state", problem, "N", problem.sequences))
+    else:
+        check_writable("state", _check_state("state", problem, "slots", None))
+        check_tensor("state_indices", indices, INDICES, v.device)
+        check_shape("state_indices", indices, "[N]", (problem.sequences,))
+    if problem.out is not None:
+        check_shape("out", check_tensor("out", problem.out, (v.dtype,), v.device), "[B, T, HV, V]", tuple(v.shape))
+        check_writable("out", problem.out)
+    if needs_gradients((*problem.differentiable, problem.out)):
+        raise ValueError(
+            "decode has no gradients, but an input requires them: call it under torch.no_grad(), "
+            "or use recurrent_gated_delta_rule"
+        )
+
+
+def _autocast(problem: Problem) -> Problem:
     """Autocast leaves normalised q and k in float32 beside a 16-bit v. Anywhere else a mixture is a mistake."""
-    dtypes = (q.dtype, k.dtype, v.dtype)
-    if not torch.is_autocast_enabled(q.device.type) or torch.float64 in dtypes:
+    q, k, v = problem.q, problem.k, problem.v
+    if not torch.is_autocast_enabled(q.device.type) or torch.float64 in (q.dtype, k.dtype, v.dtype):
         raise TypeError(f"q, k and v must have the same dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     dtype = torch.get_autocast_dtype(q.device.type)
-    return q.to(dtype), k.to(dtype), v.to(dtype)
+    return Problem(q.to(dtype), k.to(dtype), v.to(dtype), *problem[3:])

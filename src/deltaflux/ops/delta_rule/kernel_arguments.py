@@ -1,4 +1,4 @@
-"""The arguments that every GPU kernel of the gated delta rule takes after q, k and v."""
+"""The arguments that the GPU kernels of the gated delta rule share."""
 
 from typing import Any
 
@@ -11,25 +11,31 @@ VARYING = (
     *("g_batch", "g_token", "g_head", "beta_batch", "beta_token", "beta_head"),
     *("tokens", "heads", "group"),
 )
-"""The arguments whose value or alignment must not be compiled in."""
+"""Those of `gate_arguments` whose value or alignment must not be compiled in."""
 
 
-def shared_arguments(problem: Problem, o: Tensor, final_state: Tensor | None) -> tuple[Any, ...]:
+def gate_arguments(problem: Problem) -> tuple[Any, ...]:
+    """Every kernel's last arguments: the gates, the offsets, the sizes and the scale."""
     _, tokens, heads, _ = problem.v.shape
-    initial_state = _dense(problem.initial_state)
-    if initial_state is not None and initial_state.data_ptr() % 16:
-        initial_state = initial_state.clone()
     return (
-        *(o, final_state, initial_state, problem.g, problem.beta),
-        *(_dense(problem.A_log), _dense(problem.dt_bias), _dense(problem.cu_seqlens)),
+        *(problem.g, problem.beta, _dense(problem.A_log), _dense(problem.dt_bias), _dense(problem.cu_seqlens)),
         *problem.g.stride(),
         *problem.beta.stride(),
-        *(tokens, heads, heads // problem.k.shape[2], problem.scale),
+        *(tokens, heads, heads // problem.k.shape[2], problem.query_scale),
     )
 
 
+def chunk_arguments(problem: Problem, o: Tensor, final_state: Tensor | None) -> tuple[Any, ...]:
+    """What a chunked kernel takes after q, k and v. Its initial state is dense and aligned."""
+    initial_state = _dense(problem.initial_state)
+    if initial_state is not None and initial_state.data_ptr() % 16:
+        initial_state = initial_state.clone()
+    return o, final_state, initial_state, *gate_arguments(problem)
+
+
 def shared_constants(problem: Problem) -> tuple[int, ...]:
-    return problem.k.shape[3], problem.v.shape[3], problem.l2norm, problem.beta_range, problem.state_v_first
+    keys, values = problem.k.shape[3], problem.v.shape[3]
+    return keys, values, problem.use_qk_l2norm_in_kernel, problem.beta_range, problem.state_v_first
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""A checked call of the gated delta rule, as back ends receive it."""
+"""A call of the gated delta rule, in any of its forms."""
 
 from typing import NamedTuple
 
@@ -7,28 +7,42 @@ from torch import Tensor
 
 
 class Problem(NamedTuple):
-    """Shapes, dtypes and devices agree; strides are the caller's."""
+    """The public arguments. Back ends get one that `inputs.check` has passed; strides are the caller's."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     g: Tensor
     beta: Tensor
-    A_log: Tensor | None  # Given exactly when g is raw.
-    dt_bias: Tensor | None
-    initial_state: Tensor | None
-    cu_seqlens: Tensor | None
-    scale: float
-    l2norm: bool
-    beta_range: int  # The write strength is beta_range * sigmoid(beta), or beta itself with 0.
-    state_v_first: bool
-    output_final_state: bool
-    needs_gradients: bool
+    A_log: Tensor | None = None
+    dt_bias: Tensor | None = None
+    initial_state: Tensor | None = None  # In decode, the state that is updated.
+    cu_seqlens: Tensor | None = None
+    state_indices: Tensor | None = None
+    out: Tensor | None = None
+    scale: float | None = None
+    output_final_state: bool = False
+    use_qk_l2norm_in_kernel: bool = False
+    use_gate_in_kernel: bool = False
+    use_beta_sigmoid_in_kernel: bool = False
+    allow_neg_eigval: bool = False
+    state_v_first: bool = False
+    backend: str | None = None
+    form: str = "chunk"  # Or "recurrent" or "decode".
 
     @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        """The fields that can have gradients."""
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        """The leading fields, which can have gradients."""
         return self.q, self.k, self.v, self.g, self.beta, self.A_log, self.dt_bias, self.initial_state
+
+    @property
+    def query_scale(self) -> float:
+        return float(self.k.shape[3] ** -0.5 if self.scale is None else self.scale)
+
+    @property
+    def beta_range(self) -> int:
+        """The write strength is this times sigmoid(beta), or beta itself with 0."""
+        return (2 if self.allow_neg_eigval else 1) if self.use_beta_sigmoid_in_kernel else 0
 
     @property
     def sequences(self) -> int:
@@ -45,10 +59,10 @@ class Problem(NamedTuple):
         return torch.float64 if self.v.dtype == torch.float64 else torch.float32
 
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
-        """The output and, if asked for, the final state: dense and uninitialised."""
-        o = torch.empty_like(self.v, memory_format=torch.contiguous_format)
+        """The output and, if asked for, the final state. Apart from the caller's `out`, both are dense and new."""
+        o = self.v.new_empty(self.v.shape) if self.out is None else self.out
         return o, o.new_empty(self.state_shape, dtype=self.state_dtype) if self.output_final_state else None
 
 
-TENSORS = Problem._fields.index("cu_seqlens")
-"""The length of `Problem.tensors`."""
+TENSORS = Problem._fields.index("scale")
+"""The number of leading fields that hold tensors."""

@@ -32,7 +32,7 @@ from deltaflux.ops.delta_rule.hopper.buffers import allocate_buffers
 from deltaflux.ops.delta_rule.hopper.feeds import copy_role, gate_role
 from deltaflux.ops.delta_rule.hopper.scan import scan_role
 from deltaflux.ops.delta_rule.hopper.tiles import tile_role
-from deltaflux.ops.delta_rule.kernel_arguments import VARYING, shared_arguments, shared_constants
+from deltaflux.ops.delta_rule.kernel_arguments import VARYING, chunk_arguments, shared_constants
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime import guard
 from deltaflux.runtime.devices import Gpu
@@ -108,7 +108,7 @@ class Config(NamedTuple):
 
 
 NARROW = Config(scans=1, stages=4, registers=(144, 144))
-WIDE = Config(scans=2, stages=3, registers=(184, 120))
+WIDE = Config(scans=2, stages=3, registers=(176, 136))
 _WIDE_COST = 1.7
 """A WIDE program's time for a chunk, relative to a NARROW one's. Measured on an H100."""
 
@@ -129,17 +129,23 @@ def choose_config(problem: Problem, gpu: Gpu) -> Config:
     return WIDE if wide * _WIDE_COST < narrow and WIDE in configs(problem) else NARROW
 
 
-def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
+def _launches(problem: Problem, o: Tensor, final_state: Tensor | None, config: Config) -> list[Launch]:
     width = 64 if problem.k.shape[3] <= 64 else 128
     descriptors = map(ChunkDescriptor, (problem.q, problem.k, problem.v, o), (width, width, 64, 64))
-    config, constants = choose_config(problem, gpu), shared_constants(problem)
     launch = Launch(
         hopper_chunk_forward,
         programs=_programs(problem, config),
-        arguments=(*descriptors, *shared_arguments(problem, o, final_state)),
-        constants=constants + config,
-        alternatives=[constants + other for other in configs(problem) if other != config],
+        arguments=(*descriptors, *chunk_arguments(problem, o, final_state)),
+        constants=shared_constants(problem) + config,
         warps=4,
         dependent=problem.cu_seqlens is not None,
     )
-    return [launch] if problem.cu_seqlens is None else [guard.plan(problem.cu_seqlens, o, overlap=True), launch]
+    return [*guard.plan(problem.cu_seqlens, o, overlap=True), launch]
+
+
+def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
+    return _launches(problem, o, final_state, choose_config(problem, gpu))
+
+
+def plans(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
+    return [launch for config in configs(problem) for launch in _launches(problem, o, final_state, config)]

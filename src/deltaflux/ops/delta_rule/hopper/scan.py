@@ -51,10 +51,10 @@ def _step(state: gl.tensor, buffers: Buffers, chunk: gl.tensor, PART: gl.constex
 
     # Y = (V - S K^T e) T. S Q^T follows S K^T, as both at once would not fit the registers of two scan roles.
     await_step(buffers.ready, chunk)
-    v = tile.load(SQUARE)
     narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
     recalled = scale_rows(warpgroup_mma(narrow, k.permute((1, 0)), zero, use_acc=False), state_unit)
-    residual, y_unit = _narrow(v.to(gl.float32) + recalled * _columns(vectors.recall, chunk), 0.0, dtype, SQUARE)
+    v = tile.load(SQUARE).to(gl.float32)
+    residual, y_unit = _narrow(v + recalled * _columns(vectors.recall, chunk), 0.0, dtype, SQUARE)
     decay = gl.exp2(slot(vectors.total, chunk).load(ROWS))
     o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False)
     read = _columns(vectors.read, chunk)

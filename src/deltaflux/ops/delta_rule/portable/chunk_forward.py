@@ -15,7 +15,7 @@ from deltaflux.device.gates import activate_gates, decay_parts, head_gates, inve
 from deltaflux.device.products import invert_triangle, product
 from deltaflux.device.sequences import sequence_bounds
 from deltaflux.device.states import state_pointers
-from deltaflux.ops.delta_rule.kernel_arguments import VARYING, shared_arguments, shared_constants
+from deltaflux.ops.delta_rule.kernel_arguments import VARYING, chunk_arguments, shared_constants
 from deltaflux.ops.delta_rule.portable.config import choose_config
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime import guard
@@ -226,9 +226,12 @@ def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> l
     launch = Launch(
         triton_chunk_forward,
         programs=problem.sequences * heads * -(-values // config.values),
-        arguments=(*inputs, *shared_arguments(problem, o, final_state)),
+        arguments=(*inputs, *chunk_arguments(problem, o, final_state)),
         constants=(*shared_constants(problem), k_unit, v_unit, *config[:-1]),
         warps=config.warps,
         stages=config.stages,
     )
-    return [launch] if problem.cu_seqlens is None else [guard.plan(problem.cu_seqlens, o, overlap=False), launch]
+    return [*guard.plan(problem.cu_seqlens, o, overlap=False), launch]
+
+
+plans = plan

@@ -1,0 +1,115 @@
+"""The benchmark's jobs: their problems, the call of each library, and how a result is checked."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import deltaflux
+from deltaflux.bench import peers
+from deltaflux.bench.accuracy import relative_error, result_error
+from deltaflux.bench.inputs import (
+    GATES,
+    Inputs,
+    Shape,
+    exact_result,
+    make_decode_inputs,
+    make_dense_inputs,
+    make_inputs,
+)
+from deltaflux.bench.timing import Call
+
+Problems = dict[str, Callable[[torch.dtype, torch.device], Inputs]]
+
+
+class Job(NamedTuple):
+    function: str  # In `deltaflux`.
+    problems: Callable[[bool], Problems]  # For a GPU, or a CPU.
+    peers: Mapping[str, Callable[[Inputs], Call]]
+    checker: Callable[[Inputs], Callable[[Any], float]]  # From inputs not yet used, to the error of a first result.
+
+
+PREFILL_SHAPES = (
+    Shape(16, 32, (256,)),
+    Shape(16, 32, (2048,)),
+    Shape(16, 32, (8192,)),
+    Shape(16, 32, (3011, 17, 1290, 640, 2203, 1, 777, 253)),
+    Shape(16, 32, (4096,) * 8),
+    Shape(16, 16, (8192,)),
+    Shape(16, 48, (16384,)),
+    Shape(2, 8, (2048,)),
+    Shape(2, 8, (32768,)),
+    Shape(30, 30, (8192,), keys=96, values=192),
+)
+
+
+def _prefill_problems(gpu: bool) -> Problems:
+    shapes = PREFILL_SHAPES if gpu else PREFILL_SHAPES[:2]
+    return {f"{shape} {gates}": partial(make_inputs, shape, gates) for shape in shapes for gates in GATES}
+
+
+def _rule_checker(inputs: Inputs) -> Callable[[Any], float]:
+    exact = exact_result(inputs)
+    return lambda result: result_error((result[0].view(exact[0].shape), result[1]), exact)
+
+
+def _recurrent_problems(gpu: bool) -> Problems:
+    sizes = ((1, 2), (1, 8), (1, 64), (16, 4), (16, 64), (128, 16)) if gpu else ((1, 8),)
+    shapes = [Shape(16, 32, (tokens,) * batch) for batch, tokens in sizes]
+    layouts = ("v-first", "k-first")
+    return {f"{shape} {layout}": partial(make_dense_inputs, shape, layout) for shape in shapes for layout in layouts}
+
+
+def _decode_problems(gpu: bool) -> Problems:
+    shapes = [Shape(16, 32, (1,) * batch) for batch in ((1, 16, 256) if gpu else (1,))]
+    problems = [(shape, layout) for shape in shapes for layout in ("v-first", "k-first", "pool")]
+    problems += [(Shape(30, 30, (1,) * 64, keys=96, values=192), "k-first")] if gpu else []
+    return {f"{shape} {layout}": partial(make_decode_inputs, shape, layout) for shape, layout in problems}
+
+
+def _decode_checker(inputs: Inputs) -> Callable[[Any], float]:
+    others = {name: x for name, x in inputs.items() if name not in ("state", "state_indices")}
+    slots = inputs.get("state_indices", slice(None))
+    exact = exact_result({**others, "initial_state": inputs["state"][slots], "output_final_state": True})
+
+    def error(result: Any) -> float:
+        o, state = (result, inputs["state"]) if isinstance(result, Tensor) else result
+        return result_error((o, state[slots]), exact)
+
+    return error
+
+
+def _gate_inputs(rows: int, heads: int, dtype: torch.dtype, device: torch.device) -> Inputs:
+    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+    a, b = (random(1, rows, heads).to(dtype) for _ in "ab")
+    return {"a": a, "b": b, "A_log": random(heads), "dt_bias": random(heads)}
+
+
+def _gate_problems(gpu: bool) -> Problems:
+    sizes = ((1, 32), (8192, 32), (2**21, 32), (2**21, 30), (2**21, 48)) if gpu else ((8192, 32),)
+    return {f"{rows}x{heads}": partial(_gate_inputs, rows, heads) for rows, heads in sizes}
+
+
+def _gate_checker(inputs: Inputs) -> Callable[[Any], float]:
+    exact = deltaflux.reference.gated_delta_gates(**inputs)
+    return lambda result: relative_error(torch.cat(result, -1), torch.cat(exact, -1), head_axis=2)
+
+
+JOBS = {
+    "prefill": Job(
+        "chunk_gated_delta_rule",
+        _prefill_problems,
+        {"fla": peers.fla_prefill, "flash_qla": peers.flash_qla_prefill, "flashinfer": peers.flashinfer_prefill},
+        _rule_checker,
+    ),
+    "recurrent": Job("recurrent_gated_delta_rule", _recurrent_problems, {"fla": peers.fla_recurrent}, _rule_checker),
+    "decode": Job(
+        "decode_gated_delta_rule",
+        _decode_problems,
+        {"fla": peers.fla_decode, "flashinfer": peers.flashinfer_decode},
+        _decode_checker,
+    ),
+    "gates": Job("gated_delta_gates", _gate_problems, {"fla": peers.fla_gates}, _gate_checker),
+}

@@ -1,0 +1,89 @@
+"""Run the gates on real tensors: validate, choose a back end, and launch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deltaflux.ops.gates import generic
+from deltaflux.runtime import dispatch, replay
+from deltaflux.runtime.checks import FLOATS, check_shape, check_tensor
+
+
+class Problem(NamedTuple):
+    """The public arguments."""
+
+    a: Tensor
+    b: Tensor
+    A_log: Tensor
+    dt_bias: Tensor | None
+    g_dtype: torch.dtype | None
+    backend: str | None
+
+    def new_outputs(self) -> tuple[Tensor, Tensor]:
+        return self.a.new_empty(self.a.shape, dtype=self.g_dtype), self.b.new_empty(self.b.shape)
+
+
+def check(problem: Problem) -> None:
+    dispatch.check_backend(problem.backend)
+    if problem.g_dtype is not None and problem.g_dtype not in FLOATS:
+        raise TypeError(f"g_dtype must be a floating-point dtype or None, got {problem.g_dtype}")
+    a = check_tensor("a", problem.a, FLOATS)
+    if a.dim() == 0:
+        raise ValueError("a must have shape [..., HV], got []")
+    check_shape("b", check_tensor("b", problem.b, FLOATS, a.device), "[..., HV]", tuple(a.shape))
+    check_shape("A_log", check_tensor("A_log", problem.A_log, FLOATS, a.device), "[HV]", (a.shape[-1],))
+    if problem.dt_bias is not None:
+        check_shape("dt_bias", check_tensor("dt_bias", problem.dt_bias, FLOATS, a.device), "[HV]", (a.shape[-1],))
+
+
+def _triton_limit(problem: Problem) -> str | None:
+    if torch.float64 in (problem.a.dtype, problem.b.dtype, problem.g_dtype):
+        return "it takes float32, float16 and bfloat16, got torch.float64"
+    return "it has no forward-mode derivative" if dispatch.in_forward_mode() else None
+
+
+def uses_kernel(problem: Problem) -> bool:
+    limits = {"triton": _triton_limit, "torch": lambda problem: None}
+    return dispatch.choose(limits, problem, problem.a.device, problem.backend) == "triton" and problem.a.numel() > 0
+
+
+def run_torch(problem: Problem) -> tuple[Tensor, Tensor]:
+    return generic.forward(*problem[:4], problem.g_dtype or problem.a.dtype)
+
+
+def run(problem: Problem) -> tuple[Tensor, Tensor]:
+    """A kernel's results have no gradients."""
+    inputs = problem[:4]
+    key, recording = replay.find(inputs, problem[4:])
+    if recording:
+        return recording.run(inputs)  # type: ignore[return-value]
+    check(problem)
+    if not uses_kernel(problem):
+        return run_torch(problem)
+    from deltaflux.ops.gates import portable
+
+    outputs = problem.new_outputs()
+    replay.run_and_record(key, [portable.plan(*inputs, outputs)], inputs, outputs)
+    return outputs
+
+
+def run_backward(problem: Problem, grad_g: Tensor, grad_beta: Tensor) -> list[Tensor]:
+    """Dense gradients of a, b, A_log and, if there is one, dt_bias."""
+    given = [x for x in problem[:4] if x is not None]
+    if not uses_kernel(problem):
+        names = Problem._fields
+        pullback = torch.func.vjp(lambda *x: run_torch(problem._replace(**dict(zip(names, x, strict=False)))), *given)[
+            1
+        ]
+        return [x.clone(memory_format=torch.contiguous_format) for x in pullback((grad_g, grad_beta))]
+    from deltaflux.ops.gates import portable
+
+    a, b = problem.a, problem.b
+    outputs = a.new_empty(a.shape), b.new_empty(b.shape)
+    sums = a.new_empty(portable.row_blocks(a), 2, a.shape[-1], dtype=torch.float32)
+    grad_g, grad_beta = (
+        x.contiguous() if x.data_ptr() % 16 == 0 else x.contiguous().clone() for x in (grad_g, grad_beta)
+    )
+    replay.run_and_record(None, [portable.plan(*problem[:4], outputs, (grad_g, grad_beta, sums))], given, outputs)
+    return [*outputs, *(total.to(x.dtype, copy=True) for total, x in zip(sums.sum(0), given[2:], strict=False))]
