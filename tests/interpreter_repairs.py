@@ -1,4 +1,4 @@
-"""Make Triton's interpreter right in bfloat16, and quicker. This patches private code, so test_interpreter.py guards it.
+"""Make Triton's interpreter right in bfloat16, and quicker. test_interpreter.py guards these private patches.
 
 The interpreter keeps bfloat16 as uint16 bit patterns, computes on those integers, and truncates when it narrows.
 """

@@ -56,8 +56,9 @@ class Launch(NamedTuple):
         if key not in _kept:
             with torch.cuda.device(device):
                 compiled = self.compile()
-                _kept[key] = compiled.run, compiled.function, compiled.packed_metadata  # `run` loads it on the device.
-        run, function, metadata = _kept[key]
+                _kept[key] = compiled, compiled.run  # Asking for `run` loads it on the current device.
+        compiled, run = _kept[key]
+        function, metadata = compiled.function, compiled.packed_metadata
         stream, index = triton.runtime.driver.active.get_current_stream, device.index
         # This is the call that `compiled[grid]` makes in Triton 3.6 to 3.9, less the profiler's hooks.
         return lambda arguments: run(programs, 1, 1, stream(index), function, metadata, None, None, None, *arguments)

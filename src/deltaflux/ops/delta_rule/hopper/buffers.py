@@ -31,6 +31,9 @@ class Vectors(NamedTuple):
     output: gl.shared_memory_descriptor  # For O; float16 only.
 
 
+_VECTORS = gl.constexpr(len(Vectors._fields))
+
+
 class Buffers(NamedTuple):
     """Rings in shared memory, indexed by chunk."""
 
@@ -49,7 +52,7 @@ class Buffers(NamedTuple):
 def allocate_buffers(dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, SCANS: gl.constexpr) -> Buffers:
     # Every ring is its own allocation: the compiler puts a barrier between accesses to the same one.
     vectors, values = (), ()
-    for _ in gl.static_range(11):
+    for _ in gl.static_range(_VECTORS):
         vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], SHARED_VECTOR),)
     for _ in gl.static_range(SCANS):
         values += (gl.allocate_shared_memory(dtype, [STAGES, CHUNK, 64], SHARED_TILE),)

@@ -7,11 +7,11 @@ sum of g, e = exp(G), f = exp(G_last - G) and D[i, j] = exp(G_j - G_i) for i <= 
     T = (I + strictly upper part of beta_i D K K^T)^-1        P = scale beta_i D K Q^T
     Y = (V - S K^T e) T        O = scale S Q^T e + Y P        S <- e_last S + (Y f beta) K
 
-Role  Warps       Waits for  Writes                       Signals
-copy  1           done       q, k, v; o to global memory  loaded
-gate  2           done       G and beta                   loaded
-tile  4, 1 or 2x  loaded     T, P and the scan's vectors  ready
-scan  4, 2 or 1x  ready      o, over v                    done
+Role  Warps  Copies  Waits for  Writes                       Signals
+copy  1      1       done       q, k, v; o to global memory  loaded
+gate  2      1       done       G and beta                   loaded
+tile  4      2 or 1  loaded     T, P and the scan's vectors  ready
+scan  4      1 or 2  ready      o, over v                    done
 
 Programs never wait for each other.
 """
