@@ -23,7 +23,7 @@ from cases import (
 )
 from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule
 from deltaflux.bench.accuracy import result_error
-from deltaflux.bench.inputs import Shape, exact_result, make_decode_inputs, make_inputs
+from deltaflux.bench.inputs import Shape, exact_result, make_decode_inputs, make_dense_inputs, make_inputs
 from deltaflux.bench.jobs import PREFILL_SHAPES
 from deltaflux.bench.timing import scratch_bytes
 from deltaflux.ops.delta_rule import backends
@@ -104,6 +104,12 @@ def test_bits_repeat_beside_a_busy_stream(run, backend, shape):
 def test_kernels_store_nothing_per_chunk(run, kernel):
     inputs = make_inputs(Shape(16, 32, (8192,)), "raw", BF16, DEVICE)
     assert scratch_bytes(lambda: run(inputs)) == 0
+
+
+@pytest.mark.parametrize("layout", ["v-first", "k-first"])
+def test_a_batch_of_short_sequences_that_fills_the_gpu(run, layout):
+    inputs = make_dense_inputs(Shape(16, 32, (7,) * 40), layout, BF16, DEVICE)
+    assert result_error(run(inputs), exact_result(inputs)) <= TOLERANCE[BF16]
 
 
 def test_graph_replay_reads_new_offsets(run):

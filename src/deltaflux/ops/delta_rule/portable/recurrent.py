@@ -20,8 +20,6 @@ from deltaflux.runtime.launch import Launch, is_aligned
 from deltaflux.runtime.sequences import BAD_SLOTS, LONG_SEQUENCE
 
 _BAD_SLOTS, _LONG_SEQUENCE = tl.constexpr(BAD_SLOTS), tl.constexpr(LONG_SEQUENCE)
-_LARGE_ROWS = 1536
-"""A batch is large from this many value rows for each processor."""
 
 
 @triton.jit
@@ -187,19 +185,24 @@ class Config(NamedTuple):
     keys: int  # Of a block.
     values: int  # Rows of a program.
     warps: int
+    least_rows: int = 0  # The value rows for each processor from which it is the better choice.
 
 
 def configs(problem: Problem) -> list[Config]:
-    """For a small batch, and for a large one if that differs. Measured on an H100.
+    """From small batches to large. Measured on an H100.
 
     Decode is bound by memory and wants long runs of it. With more tokens, shuffles and barriers count most.
     """
     keys = 1 << (problem.k.shape[3] - 1).bit_length()
-    if problem.form != "decode":
-        return [Config(min(keys, 32) if problem.state_v_first else keys, 8 if keys > 128 else 16, 1)]
-    if problem.state_v_first:
+    if problem.form == "decode" and problem.state_v_first:
         return [Config(min(keys, 64), 16, 4)]
-    return [Config(keys, 32, 4), Config(keys, 64, 8 if keys > 128 else 4)]
+    if problem.form == "decode":
+        return [Config(keys, 32, 4), Config(keys, 64, 8 if keys > 128 else 4, least_rows=1536)]
+    if keys > 128:
+        return [Config(32 if problem.state_v_first else keys, 8, 1)]
+    if problem.state_v_first:
+        return [Config(min(keys, 32), 8, 1), Config(min(keys, 32), 16, 1, least_rows=100)]
+    return [Config(keys, 16, 1)]
 
 
 def _is_dense(state: Tensor) -> bool:
@@ -226,8 +229,9 @@ def _launch(problem: Problem, o: Tensor, final_state: Tensor | None, config: Con
 
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
-    large = problem.sequences * o.shape[2] * o.shape[3] >= _LARGE_ROWS * gpu.processors
-    return [_launch(problem, o, final_state, configs(problem)[-1 if large else 0])]
+    rows = problem.sequences * o.shape[2] * o.shape[3] // gpu.processors
+    config = [config for config in configs(problem) if config.least_rows <= rows][-1]
+    return [_launch(problem, o, final_state, config)]
 
 
 def plans(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu) -> list[Launch]:
