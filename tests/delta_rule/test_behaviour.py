@@ -9,6 +9,7 @@ import torch
 
 from cases import BF16, DEVICE, FP16, FP32, PER_TOKEN, RAGGED, Case, assert_right, assert_same_bits
 from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from deltaflux.ops.delta_rule import backends
 from deltaflux.runtime.dispatch import why_unusable
 
 
@@ -60,6 +61,14 @@ def test_calls_with_the_same_shapes_do_not_mix(run, layout):
     for seed, relayout in enumerate((dict, LAYOUTS[layout], LAYOUTS[layout], dict)):
         inputs = Case(tokens=20, batch=2, key_heads=2, heads=2, raw=True).inputs(seed=seed)
         assert_right(run(inputs | relayout(inputs)), inputs)
+
+
+def test_a_repeated_call_is_replayed(run, backend, monkeypatch):
+    first, second = (Case(tokens=20, raw=True).inputs(seed=seed) for seed in range(2))
+    run(first)
+    if backend != "torch":
+        monkeypatch.setattr(backends, "check", lambda problem: pytest.fail("validated again"))
+    assert_right(run(second), second)
 
 
 def test_one_tensor_as_two_arguments_and_then_two_tensors(run):

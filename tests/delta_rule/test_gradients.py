@@ -1,9 +1,11 @@
 """A call that needs gradients gets the right ones, or an error."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from cases import BF16, CASES, DEVICE, FP16, FP32, FP64, RAGGED, Case, assert_right, assert_same_bits, to
 from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule, reference
@@ -60,6 +62,10 @@ def test_one_input_alone_gets_its_gradient(name):
         chunk_gated_delta_rule(**inputs)  # A kernel's launch must not be replayed once gradients are wanted.
     chunk_gated_delta_rule(**inputs)[0].sum().backward()
     assert inputs[name].grad.abs().sum() > 0
+
+
+def test_gradients_under_checkpointing():
+    assert_right_gradients(partial(checkpoint, chunk_gated_delta_rule, use_reentrant=False), CASES["v-first"].inputs())
 
 
 def test_forward_mode():

@@ -5,7 +5,7 @@ and every pointer that may be unaligned, in `do_not_specialize`, and give each i
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ class Launch(NamedTuple):
 
     kernel: Any
     programs: int
-    arguments: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # A descriptor among them has `base`, and `over` to make it for another tensor.
     constants: tuple[Any, ...]
     warps: int
     stages: int = 1
@@ -42,10 +42,10 @@ class Launch(NamedTuple):
             **({"launch_pdl": True} if self.dependent else {}),
         )
 
-    def starter(self, device: torch.device) -> Callable[[list[Any]], None]:
+    def starter(self, device: torch.device) -> Callable[[Sequence[Any]], None]:
         """A function that enqueues the kernel on the current stream, once `device` is the current device.
 
-        It takes a list of the arguments, with each tensor passed as `tensors` says, and then the constants.
+        It takes the arguments and then the constants. On a GPU, an address may stand for a tensor.
         """
         programs = self.programs  # The function must not keep `self`, which holds tensors.
         if _INTERPRET:
@@ -63,19 +63,18 @@ class Launch(NamedTuple):
         # This is the call that `compiled[grid]` makes in Triton 3.6 to 3.9, less the profiler's hooks.
         return lambda arguments: run(programs, 1, 1, stream(index), function, metadata, None, None, None, *arguments)
 
-    def tensors(self) -> Iterator[tuple[int, Tensor, Callable[[Tensor], Any]]]:
-        """Each tensor or descriptor argument: its place, its tensor, and a function that makes it from another."""
-        for place, argument in enumerate(self.arguments):
-            if isinstance(argument, Tensor):
-                yield place, argument, Tensor.detach if _INTERPRET else Tensor.data_ptr
-            elif hasattr(argument, "over"):
-                yield place, argument.base, argument.over(None).over
-
 
 def is_aligned(x: Tensor) -> bool:
     """Whether every row along the last dimension is dense and starts on 16 bytes."""
     *outer, inner = x.stride()
     return inner == 1 and x.data_ptr() % 16 == 0 and math.gcd(*outer) * x.element_size() % 16 == 0
+
+
+def dense_and_aligned(x: Tensor | None) -> Tensor | None:
+    """x itself if it is contiguous and starts on 16 bytes, and otherwise a copy that does."""
+    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def with_aligned_rows(x: Tensor, multiple: int) -> tuple[Tensor, int, int, int]:

@@ -4,95 +4,136 @@ Validating and planning take longer than a short kernel, and a model makes the s
 layouts are remembered: no tensor, and nothing that depends on a tensor's values.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards  # What `torch.compile` checks its inputs with.
 from torch.autograd import forward_ad
 
 if TYPE_CHECKING:
     from deltaflux.runtime.launch import Launch
 
 _CAPACITY = 256
-_describe = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_PLAIN = {int, float, bool, str, tuple, type(None)}
 
 
-class _Step(NamedTuple):
-    start: Callable[[list[Any]], None]
-    arguments: list[Any]
-    # For each argument that holds a tensor: its place, the tensor's number, and how the kernel takes that tensor.
-    tensors: list[tuple[int, int, Callable[[Tensor], Any]]]
+class _Launches(NamedTuple):
+    """Each launch picks its arguments from one list: the fixed values, then the tensors, then the descriptors."""
+
+    device: int  # Or -1 for the CPU, in Triton's interpreter.
+    descriptors: list[tuple[int, Callable[[Tensor], Any]]]  # The tensor's number, and what makes its descriptor.
+    fixed: list[Any]
+    steps: Sequence[tuple[Callable[[Sequence[Any]], None], Callable[[list[Any]], Any]]]  # Start, and pick.
+
+    def enqueue(self, tensors: list[Tensor], addresses: list[int]) -> None:
+        device, descriptors, fixed, steps = self
+        if device >= 0 and device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self.enqueue(tensors, addresses)
+        values: list[Any] = [*fixed, *(addresses if device >= 0 else tensors)]
+        for number, describe in descriptors:
+            values.append(describe(tensors[number]))
+        for start, pick in steps:
+            start(pick(values))
 
 
-class Recording(NamedTuple):
-    """Tensors are numbered: the call's inputs first, and then the outputs that it allocates."""
+class _Recording(NamedTuple):
+    """Tensors are numbered: the call's inputs that are not None, and then the outputs that it allocates."""
 
-    device: int  # Or -1 for the CPU.
+    same_layouts: Callable[..., bool]  # Type, dtype, device, shape, strides and requires_grad.
+    alignments: list[int]
     allocations: list[tuple[tuple[int, ...], torch.dtype]]
-    steps: list[_Step]
-    results: list[int | None]
-
-    def run(self, inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
-        tensors = list(inputs)
-        for shape, dtype in self.allocations:
-            tensors.append(tensors[0].new_empty(*shape, dtype=dtype))
-        self.enqueue(tensors)
-        return tuple([None if number is None else tensors[number] for number in self.results])
-
-    def enqueue(self, tensors: Sequence[Any]) -> None:
-        with torch.cuda.device(self.device):
-            for start, template, places in self.steps:
-                arguments = template.copy()
-                for place, number, take in places:
-                    arguments[place] = take(tensors[number])
-                start(arguments)
+    launches: _Launches
+    results: Callable[[list[Any]], Any]  # From the tensors and a last None.
 
 
-recordings: dict[Hashable, Recording] = {}
+recordings: dict[Hashable, _Recording] = {}
 
 
-def find(inputs: Sequence[Any], options: tuple[Any, ...]) -> tuple[Hashable, Recording | None]:
-    """A key made of everything that validating and planning look at, and the recording with that key."""
+def _key(inputs: Sequence[Any], options: tuple[Any, ...]) -> Hashable:
+    return inputs[0].shape, options, torch.is_grad_enabled(), forward_ad._current_level, *[x is None for x in inputs]
+
+
+def replay(inputs: Sequence[Any], options: tuple[Any, ...]) -> Any:
+    """Run a call's recording and return its results, or return None if it has none.
+
+    `inputs` are its tensor arguments, of which any but the first may be None.
+    """
     try:
-        layouts = [x if x is None else (_describe(x), x.stride(), x.data_ptr() & 15) for x in inputs]
-        key = (*layouts, options, torch.is_grad_enabled(), forward_ad._current_level)
-        return key, recordings.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        return None, None  # A bad argument, which validation will name, or a tensor with no storage.
+        same_layouts, alignments, allocations, launches, results = recordings[_key(inputs, options)]
+    except (KeyError, AttributeError, TypeError):  # The last two come from a bad argument, which validation will name.
+        return None
+    tensors: list[Any] = [x for x in inputs if x is not None]
+    if not same_layouts(*tensors):
+        return None
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    if [address & 15 for address in addresses] != alignments:
+        return None
+    for shape, dtype in allocations:
+        tensors.append(tensors[0].new_empty(*shape, dtype=dtype))
+        addresses.append(tensors[-1].data_ptr())
+    launches.enqueue(tensors, addresses)
+    tensors.append(None)
+    return results(tensors)
+
+
+def _prepare(launches: Sequence["Launch"], tensors: list[Tensor]) -> _Launches:
+    """Refer to each tensor by its number in `tensors`, adding those that are not there."""
+    numbers = {id(x): number for number, x in enumerate(tensors)}
+    fixed = [value for launch in launches for value in (*launch.arguments, *launch.constants)]
+    order, descriptors, described = list(range(len(fixed))), [], []
+    for place, value in enumerate(fixed):
+        if type(value) not in _PLAIN:
+            tensor = value if isinstance(value, Tensor) else value.base
+            number = numbers.setdefault(id(tensor), len(tensors))
+            if number == len(tensors):
+                tensors.append(tensor)
+            fixed[place], order[place] = None, len(fixed) + number
+            if tensor is not value:
+                descriptors.append((number, value.over(None).over))
+                described.append(place)
+    for count, place in enumerate(described):
+        order[place] = len(fixed) + len(tensors) + count
+
+    steps, device = [], tensors[0].device
+    for launch in launches:
+        size = len(launch.arguments) + len(launch.constants)
+        steps.append((launch.starter(device), itemgetter(*order[:size])))
+        del order[:size]
+    return _Launches(tensors[0].get_device(), descriptors, fixed, steps)
+
+
+def run_once(launches: Sequence["Launch"], first: Tensor) -> None:
+    """Run launches on the device of `first`."""
+    tensors = [first]
+    _prepare(launches, tensors).enqueue(tensors, [x.data_ptr() for x in tensors])
 
 
 def run_and_record(
-    key: Hashable, launches: Sequence["Launch"], inputs: Sequence[Any], outputs: Sequence[Tensor | None]
+    launches: Sequence["Launch"], inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Tensor | None]
 ) -> None:
-    """Run launches, and remember them if they use only the call's inputs and outputs.
+    """Run launches, and remember them if they use only the call's inputs and its two outputs.
 
     An input that was copied for the kernel, or one passed twice, leaves the call unrecorded.
     """
-    tensors = list(inputs)
-    numbers = {id(x): number for number, x in enumerate(inputs) if x is not None}
-    distinct = len(numbers) == sum(x is not None for x in inputs)
-
-    def number_of(x: Tensor) -> int:
-        if id(x) not in numbers:
-            numbers[id(x)] = len(tensors)
-            tensors.append(x)
-        return numbers[id(x)]
-
-    device = tensors[0].device
-    results = [None if x is None else number_of(x) for x in outputs]
-    allocations = [(tuple(x.shape), x.dtype) for x in tensors[len(inputs) :]]
-    steps = []
-    for launch in launches:
-        arguments, places = [*launch.arguments, *launch.constants], []
-        for place, tensor, take in launch.tensors():
-            places.append((place, number_of(tensor), take))
-            arguments[place] = None
-        steps.append(_Step(launch.starter(device), arguments, places))
-    recording = Recording(tensors[0].get_device(), allocations, steps, results)
-    recording.enqueue(tensors)
-    if key is not None and distinct and len(tensors) == len(inputs) + len(allocations):
+    given = [x for x in inputs if x is not None]
+    numbers = {id(x): number for number, x in enumerate(given)}
+    allocated = [x for x in outputs if x is not None and id(x) not in numbers]
+    numbers |= {id(x): number for number, x in enumerate(allocated, len(given))}
+    tensors = given + allocated
+    prepared = _prepare(launches, tensors)
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    prepared.enqueue(tensors, addresses)
+    if len(tensors) == len(numbers):
         if len(recordings) >= _CAPACITY:
             recordings.clear()
-        recordings[key] = recording
+        recordings[_key(inputs, options)] = _Recording(
+            TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+            [address & 15 for address in addresses[: len(given)]],
+            [(tuple(x.shape), x.dtype) for x in allocated],
+            prepared,
+            itemgetter(*[numbers.get(id(x), -1) for x in outputs]),
+        )

@@ -83,9 +83,8 @@ def _check_index_values(problem: Problem) -> None:
 
 def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
     """`inputs` and `options` are the fields of a `Problem`, which a replayed call never needs to build."""
-    key, recording = replay.find(inputs, options)
-    if recording:
-        return recording.run(inputs)  # type: ignore[return-value]
+    if results := replay.replay(inputs, options):
+        return results  # type: ignore[no-any-return]
 
     problem = check(Problem(*inputs, *options))
     backend = choose(problem)
@@ -93,9 +92,6 @@ def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tens
     if backend == "torch" or problem.v.shape[1] == 0 or problem.sequences == 0:
         _check_index_values(problem)
         return (generic_decode.decode(problem), None) if problem.form == "decode" else generic.chunk_forward(problem)
-    if not problem.v.is_cuda and (problem.cu_seqlens is not None or problem.state_indices is not None):
-        _check_index_values(problem)  # Triton's interpreter has no device assertions, so this check cannot be skipped.
-        key = None
 
     outputs, gpu = problem.new_outputs(), describe_gpu(problem.v.device)
     short, long = _candidates(problem, backend)
@@ -107,5 +103,10 @@ def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tens
             launch.starter(problem.v.device)
         _compiled_kinds.add(kind)
     module = short if problem.v.shape[1] <= recurrent_tokens(problem, backend) else long
-    replay.run_and_record(key, module.plan(problem, *outputs, gpu), inputs, outputs)
+    launches = module.plan(problem, *outputs, gpu)
+    if problem.v.is_cuda or (problem.cu_seqlens is None and problem.state_indices is None):
+        replay.run_and_record(launches, inputs, options, outputs)
+    else:
+        _check_index_values(problem)  # Triton's interpreter has no device assertions, so every call needs this.
+        replay.run_once(launches, problem.v)
     return outputs

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime.launch import dense_and_aligned
 
 VARYING = (
     *("g", "beta", "A_log", "dt_bias", "cu_seqlens"),
@@ -26,16 +27,13 @@ def gate_arguments(problem: Problem) -> tuple[Any, ...]:
 
 
 def chunk_arguments(problem: Problem, o: Tensor, final_state: Tensor | None) -> tuple[Any, ...]:
-    """What a chunked kernel takes after q, k and v. Its initial state is dense and aligned."""
-    initial_state = _dense(problem.initial_state)
-    if initial_state is not None and initial_state.data_ptr() % 16:
-        initial_state = initial_state.clone()
-    return o, final_state, initial_state, *gate_arguments(problem)
+    """What a chunked kernel takes after q, k and v."""
+    return o, final_state, dense_and_aligned(problem.initial_state), *gate_arguments(problem)
 
 
 def shared_constants(problem: Problem) -> tuple[int, ...]:
     keys, values = problem.k.shape[3], problem.v.shape[3]
-    return keys, values, problem.use_qk_l2norm_in_kernel, problem.beta_range, problem.state_v_first
+    return keys, values, bool(problem.use_qk_l2norm_in_kernel), problem.beta_range, bool(problem.state_v_first)
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

@@ -13,6 +13,7 @@ from deltaflux.ops.delta_rule import backends, generic
 from deltaflux.ops.delta_rule.inputs import check
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem
 from deltaflux.runtime.dispatch import needs_gradients
+from deltaflux.runtime.recompute import recompute_gradients
 
 _FIELDS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, Tensor? initial_state, "
@@ -47,15 +48,11 @@ def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
     schema=f"(Tensor grad_o, Tensor grad_final_state, {_FIELDS}) -> Tensor[]",
 )
 def _backward(grad_o: Tensor, grad_final_state: Tensor, *fields: Any) -> list[Tensor]:
-    """The gradient of each differentiable tensor that is not None, by running the `torch` back end again."""
-    problem = Problem(*fields)
-    given = {name: x for name, x in zip(Problem._fields, problem.differentiable, strict=False) if x is not None}
+    def forward(*tensors: Any) -> tuple[Tensor, Tensor]:
+        problem = Problem(*tensors, *fields[len(tensors) :])
+        return _as_tensors(problem, *generic.chunk_forward(problem))
 
-    def forward(tensors: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        return _as_tensors(problem, *generic.chunk_forward(problem._replace(**tensors)))
-
-    (gradients,) = torch.func.vjp(forward, given)[1]((grad_o, grad_final_state))
-    return [x.clone(memory_format=torch.contiguous_format) for x in gradients.values()]
+    return recompute_gradients(forward, Problem(*fields).differentiable, (grad_o, grad_final_state))
 
 
 @_backward.register_fake

@@ -1,5 +1,6 @@
 """Run the gates on real tensors: validate, choose a back end, and launch."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from deltaflux.ops.gates import generic
 from deltaflux.runtime import dispatch, replay
 from deltaflux.runtime.checks import FLOATS, check_shape, check_tensor
+from deltaflux.runtime.recompute import recompute_gradients
 
 
 class Problem(NamedTuple):
@@ -54,36 +56,29 @@ def run_torch(problem: Problem) -> tuple[Tensor, Tensor]:
 
 def run(problem: Problem) -> tuple[Tensor, Tensor]:
     """A kernel's results have no gradients."""
-    inputs = problem[:4]
-    key, recording = replay.find(inputs, problem[4:])
-    if recording:
-        return recording.run(inputs)  # type: ignore[return-value]
+    inputs, options = problem[:4], problem[4:]
+    if results := replay.replay(inputs, options):
+        return results  # type: ignore[no-any-return]
     check(problem)
     if not uses_kernel(problem):
         return run_torch(problem)
     from deltaflux.ops.gates import portable
 
     outputs = problem.new_outputs()
-    replay.run_and_record(key, [portable.plan(*inputs, outputs)], inputs, outputs)
+    replay.run_and_record([portable.plan(*inputs, outputs)], inputs, options, outputs)
     return outputs
 
 
 def run_backward(problem: Problem, grad_g: Tensor, grad_beta: Tensor) -> list[Tensor]:
     """Dense gradients of a, b, A_log and, if there is one, dt_bias."""
-    given = [x for x in problem[:4] if x is not None]
     if not uses_kernel(problem):
-        names = Problem._fields
-        pullback = torch.func.vjp(lambda *x: run_torch(problem._replace(**dict(zip(names, x, strict=False)))), *given)[
-            1
-        ]
-        return [x.clone(memory_format=torch.contiguous_format) for x in pullback((grad_g, grad_beta))]
+        forward = partial(generic.forward, g_dtype=grad_g.dtype)
+        return recompute_gradients(forward, problem[:4], (grad_g, grad_beta))
     from deltaflux.ops.gates import portable
 
-    a, b = problem.a, problem.b
+    a, b, parameters = problem.a, problem.b, [x for x in problem[2:4] if x is not None]
     outputs = a.new_empty(a.shape), b.new_empty(b.shape)
     sums = a.new_empty(portable.row_blocks(a), 2, a.shape[-1], dtype=torch.float32)
-    grad_g, grad_beta = (
-        x.contiguous() if x.data_ptr() % 16 == 0 else x.contiguous().clone() for x in (grad_g, grad_beta)
-    )
-    replay.run_and_record(None, [portable.plan(*problem[:4], outputs, (grad_g, grad_beta, sums))], given, outputs)
-    return [*outputs, *(total.to(x.dtype, copy=True) for total, x in zip(sums.sum(0), given[2:], strict=False))]
+    backward = (grad_g, grad_beta, sums)
+    replay.run_once([portable.plan(*problem[:4], outputs, backward)], a)
+    return [*outputs, *(total.to(x.dtype, copy=True) for total, x in zip(sums.sum(0), parameters, strict=False))]

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deltaflux.device.gates import decay_gate, gate_parameters, sigmoid
-from deltaflux.runtime.launch import Launch, is_aligned
+from deltaflux.runtime.launch import Launch, dense_and_aligned, is_aligned
 
 _TILE = 512
 _MOST_COLUMNS = 64
@@ -87,14 +87,23 @@ def plan(
     outputs: tuple[Tensor, Tensor],
     backward: tuple[Tensor, Tensor, Tensor] | tuple[None, None, None] = (None, None, None),
 ) -> Launch:
-    """`backward` holds dense, aligned gradients of g and beta, and float32 sums of shape [row_blocks, 2, HV]."""
+    """`backward` holds the gradients of g and beta, and float32 sums of shape [row_blocks, 2, HV]."""
     heads, ((a_rows, a), (b_rows, b)) = a.shape[-1], map(_as_rows, (a, b))
     rows, columns = _tile(heads)
     parameters = (A_log.contiguous(), None if dt_bias is None else dt_bias.contiguous())
     return Launch(
         triton_gates,
         programs=row_blocks(a) * -(-heads // columns),
-        arguments=(a, *a_rows.stride(), b, *b_rows.stride(), *parameters, *outputs, *backward, len(a_rows)),
+        arguments=(
+            a,
+            *a_rows.stride(),
+            b,
+            *b_rows.stride(),
+            *parameters,
+            *outputs,
+            *map(dense_and_aligned, backward),
+            len(a_rows),
+        ),
         constants=(heads, rows, columns, is_aligned(a_rows) and is_aligned(b_rows)),
         warps=1,
     )
