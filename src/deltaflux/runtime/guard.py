@@ -31,7 +31,7 @@ def guard_packed(
     """Every program calls it, and takes a share. `o_strides` are along tokens, heads and columns."""
     program, programs, index = tl.program_id(0), tl.num_programs(0), tl.arange(0, _BLOCK)
     for block in range(program, sequences // _BLOCK + 1, programs):
-        n = tl.minimum(block * _BLOCK + index, sequences)
+        n = tl.minimum(index + block * _BLOCK, sequences)
         valid = offsets_are_valid(tl.load(cu_seqlens + n), tl.load(cu_seqlens + tl.minimum(n + 1, sequences)), tokens)
         tl.device_assert(valid, _MESSAGE)
     start, end = tl.load(cu_seqlens).to(tl.int64), tl.load(cu_seqlens + sequences).to(tl.int64)
