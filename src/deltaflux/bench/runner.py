@@ -1,7 +1,6 @@
 """Check each library's result on each problem, then time it."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 import platform
 from collections.abc import Callable, Iterator, Sequence
