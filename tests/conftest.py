@@ -33,12 +33,17 @@ def _poison_new_tensors(monkeypatch):
     """Outputs start as NaN, so that an element a kernel fails to write cannot pass."""
     from deltaflux.ops.delta_rule.problem import Problem
 
-    allocate = Problem.new_outputs
+    allocate, allocate_gradients = Problem.new_outputs, Problem.new_gradients
 
     def poisoned(problem):
         return tuple(x if x is None or x is problem.out else x.fill_(float("nan")) for x in allocate(problem))
 
+    def poisoned_gradients(problem):
+        gradients = allocate_gradients(problem)
+        return gradients._make(x if x is None else x.fill_(float("nan")) for x in gradients)
+
     monkeypatch.setattr(Problem, "new_outputs", poisoned)
+    monkeypatch.setattr(Problem, "new_gradients", poisoned_gradients)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -37,8 +38,8 @@ def test_import_is_silent_and_loads_no_compiler():
 def test_it_runs_without_triton():
     program = "import sys; sys.modules['triton'] = None; from deltaflux.cli import main\n"
     output = python("-c", program + "sys.exit(main(['info']) or main(['demo', '--tokens', '70']))").stdout
-    assert re.search(r"triton +not usable: Triton is not installed\n +torch +usable", output)
-    assert "back end  torch" in output
+    assert re.search(r"triton +not usable: Triton is not installed\n.*\n +torch +usable", output)
+    assert re.search("back end  (cpu|torch)", output)
 
 
 def test_the_demo_runs_from_a_wheel(tmp_path):
@@ -50,33 +51,36 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     assert re.search(r"back end .*\nerror .*\nspeed .* tokens a second", output)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/interface.md"], ids=lambda page: page.name)
-def test_the_code_in_the_manual_runs(page):
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    python("-c", "\n".join(examples))
+def test_the_code_in_the_manual_runs():
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    examples = [re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL) for page in pages]
+    assert examples[0]
+    python("-c", "import sys\nfor page in sys.argv[1:]: exec(page, {})", *map("\n".join, examples))
 
 
 @pytest.fixture
 def _tiny_benchmark(monkeypatch):
-    monkeypatch.setattr(jobs, "PREFILL_SHAPES", (TINY,))
+    monkeypatch.setattr(jobs.delta_rule, "PREFILL_SHAPES", (TINY,))
     for name, job in jobs.JOBS.items():
         monkeypatch.setitem(jobs.JOBS, name, job._replace(problems=lambda gpu, job=job: job.problems(False)))
 
 
 @pytest.mark.usefixtures("_tiny_benchmark")
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
-    assert main(["bench", "--peers", "--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]) == 0
+    names = ["prefill", "recurrent", "decode", "gates"]
+    files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]
+    assert main(["bench", *names, "--peers", *files]) == 0
     assert "eager time" in capsys.readouterr().out
     rows = json.loads((tmp_path / "a.json").read_text())["measurements"]
-    assert {row["job"] for row in rows} == {"prefill", "recurrent", "decode", "gates"}
+    assert {row["job"] for row in rows} == set(names)
     assert all(row["eager_us"] > 0 and row["error"] < 6e-3 for row in rows)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.usefixtures("_tiny_benchmark")
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr("deltaflux.chunk_gated_delta_rule", lambda **x: chunk_gated_delta_rule(**x, scale=1.0))
+    wrong = partial(chunk_gated_delta_rule, scale=1.0)
+    monkeypatch.setitem(jobs.JOBS, "prefill", jobs.JOBS["prefill"]._replace(function=wrong))
     assert main(["bench", "prefill", "--only", "slow", "--peers"]) == 1
     assert "deltaflux gave no time: error" in capsys.readouterr().out
 
@@ -97,9 +101,9 @@ def test_the_lead_is_over_the_fastest_peer():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["bench", "--only", "nothing"], "matches none of: 16/32 1x256"),
+        (["bench", "prefill", "--only", "nothing"], "matches none of: 16/32 1x256"),
         (["bench", "--json", "no/such/a.json"], "does not exist"),
-        (["bench", "training"], "the jobs are prefill, recurrent, decode, gates, got training"),
+        (["bench", "nothing"], "prefill, recurrent, decode"),
         (["demo", "--tokens", "0"], "must be positive"),
     ],
 )

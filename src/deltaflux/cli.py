@@ -70,17 +70,17 @@ def _bench(options: argparse.Namespace) -> int:
     installed = runner.installed_peers(device)
     peers = installed if options.peers is None else options.peers
     if missing := set(peers) - set(installed):
-        raise ValueError(f"--peers needs a GPU and these packages: {', '.join(sorted(missing))}")
+        raise ValueError(f"these peers are not installed, or not timed on this device: {', '.join(sorted(missing))}")
 
-    dtype = _DTYPES[options.dtype] if options.dtype else _usual_dtype(device)
     jobs: dict[str, list[runner.Measurement]] = {}
     # A refresh thread would take the interpreter from the calls being timed.
     for job, name in track(problems, "bench", auto_refresh=False, console=Console(stderr=True)):
+        dtype = _DTYPES[options.dtype] if options.dtype else JOBS[job].dtype or _usual_dtype(device)
         jobs.setdefault(job, []).extend(runner.measure(job, name, dtype, device, options.backends, peers))
     rows = [row for job_rows in jobs.values() for row in job_rows]
 
     environment, console = runner.environment(device, peers), Console(markup=False, highlight=False)
-    console.print(", ".join(f"{name} {value}" for name, value in environment.items()) + f", {dtype}")
+    console.print(", ".join(f"{name} {value}" for name, value in environment.items()))
     for job_rows in jobs.values():
         console.print(*report.tables(job_rows))
     for line in dict.fromkeys(f"{row.library} gave no time: {row.failure}" for row in rows if row.failure):
@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="check results, then time deltaflux beside the installed peers")
     bench.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)} (default: all)")
     bench.add_argument("--only", default="", metavar="TEXT", help='problems whose name holds this, such as "1x256"')
-    bench.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
+    bench.add_argument("--dtype", choices=_DTYPES, help="default: the job's own, or bfloat16 (GPU) or float32 (CPU)")
     bench.add_argument(
         "--backends",
         nargs="+",

@@ -6,7 +6,7 @@ from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.dispatch import why_unusable
 
-_VARIANTS = ["torch", "triton", "triton-recurrent"]
+_VARIANTS = ["torch", "cpu", "cpu-recurrent", "triton", "triton-recurrent"]
 _VARIANTS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "hopper-wide")]
 
 
@@ -42,7 +42,7 @@ def backend(variant, monkeypatch):
 @pytest.fixture
 def run(variant, backend):
     """Call the back end on a dict of inputs. Inputs outside its documented limits skip the test."""
-    function = recurrent_gated_delta_rule if variant == "triton-recurrent" else chunk_gated_delta_rule
+    function = recurrent_gated_delta_rule if variant.endswith("recurrent") else chunk_gated_delta_rule
 
     def call(inputs):
         if reason := backends.LIMITS[backend](Problem(**inputs)):

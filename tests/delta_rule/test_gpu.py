@@ -24,8 +24,8 @@ from cases import (
 from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule
 from deltaflux.bench.accuracy import result_error
 from deltaflux.bench.inputs import Shape, exact_result, make_decode_inputs, make_dense_inputs, make_inputs
-from deltaflux.bench.jobs import PREFILL_SHAPES
-from deltaflux.bench.timing import scratch_bytes
+from deltaflux.bench.jobs.delta_rule import PREFILL_SHAPES
+from deltaflux.bench.timing import memory
 from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.dispatch import why_unusable
@@ -103,7 +103,7 @@ def test_bits_repeat_beside_a_busy_stream(run, backend, shape):
 @large
 def test_kernels_store_nothing_per_chunk(run, kernel):
     inputs = make_inputs(Shape(16, 32, (8192,)), "raw", BF16, DEVICE)
-    assert scratch_bytes(lambda: run(inputs)) == 0
+    assert memory(lambda: run(inputs))[1] == 0
 
 
 @pytest.mark.parametrize("layout", ["v-first", "k-first"])

@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from cases import BF16, CASES, DEVICE, FP16, FP32, FP64, RAGGED, Case, assert_right, assert_same_bits, to
+from cases import BF16, CASES, FP16, FP32, FP64, RAGGED, Case, assert_right, to
 from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule, reference
 from deltaflux.bench.accuracy import relative_error
-from deltaflux.runtime.dispatch import why_unusable
 
 HEAD_AXIS = {"q": 2, "k": 2, "v": 2, "initial_state": 1, "g": 2, "beta": 2, "A_log": 0, "dt_bias": 0}
 # For q, k, v and the state, and for the gates.
@@ -73,16 +72,3 @@ def test_forward_mode():
     without_state = inputs | {"initial_state": None}  # Then the output is linear in v.
     _, tangent = torch.func.jvp(lambda v: chunk_gated_delta_rule(**inputs | {"v": v}), (inputs["v"],), (inputs["v"],))
     assert_right(tangent, without_state)
-
-
-@pytest.mark.parametrize("backend", ["triton", "hopper"])
-def test_a_kernel_refuses_gradients_and_runs_without(backend):
-    if reason := why_unusable(backend, DEVICE):
-        pytest.skip(reason)
-    inputs = Case(tokens=20).inputs()
-    expected = chunk_gated_delta_rule(**inputs, backend=backend)
-    inputs["g"].requires_grad_()
-    with pytest.raises(ValueError, match="an input needs gradients"):
-        chunk_gated_delta_rule(**inputs, backend=backend)
-    with torch.no_grad():
-        assert_same_bits(chunk_gated_delta_rule(**inputs, backend=backend), expected)

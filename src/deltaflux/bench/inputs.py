@@ -1,15 +1,15 @@
 """Random inputs of the gated delta rule at model sizes, and their exact results."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from deltaflux.bench.job import Inputs
 from deltaflux.ops.delta_rule.api import chunk_gated_delta_rule
 
 Result = tuple[Tensor, Tensor | None]
-Inputs = dict[str, Any]
 
 GATES = ("mixed", "slow", "raw")
 """mixed: heads forget over 2 to 4,096 tokens. slow: g near -1e-5. raw: mixed, with gates and norms left to the call."""

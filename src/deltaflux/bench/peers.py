@@ -5,10 +5,11 @@ import os
 from functools import partial
 from typing import Any
 
-from deltaflux.bench.inputs import Inputs
+from deltaflux.bench.job import Inputs
 from deltaflux.bench.timing import Call
 
-PACKAGES = ("fla", "flash_qla", "flashinfer")
+PACKAGES = {"fla": "cuda", "flash_qla": "cuda", "flashinfer": "cuda", "transformers": "cpu"}
+"""Each peer, and the kind of device that it is timed on."""
 
 
 def _fla(module: str = "") -> Any:

@@ -19,26 +19,28 @@ def _by_problem(rows: Sequence[Measurement]) -> tuple[_Problems, list[str]]:
     return problems, list(dict.fromkeys(row.library for row in rows))
 
 
-def _time(microseconds: float | None) -> str:
-    return "-" if microseconds is None else f"{microseconds:,.{0 if microseconds >= 100 else 1}f}"
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{0 if value >= 100 else 1}f}"
 
 
 def tables(rows: Sequence[Measurement]) -> list[Table]:
-    """One job's device times with the lead over the fastest peer, if there are any, its eager times and its errors."""
+    """One job's device times with the lead over the fastest peer, if there are any, and its other figures."""
     problems, libraries = _by_problem(rows)
-    job = rows[0].job
+    job = f"{rows[0].job}, {rows[0].dtype}"
     peers = [name for name in libraries if not name.startswith(OURS)]
     device = Table("Problem", *libraries, *(["Lead"] if peers else []), title=f"{job}: device time, µs")
-    eager = Table("Problem", *libraries, title=f"{job}: eager time, µs")
+    eager = Table("Problem", *libraries, *(["Lead"] if peers else []), title=f"{job}: eager time, µs")
     error = Table("Problem", *libraries, title=f"{job}: worst head's error")
+    memory = Table("Problem", *libraries, title=f"{job}: peak memory, MiB")
     for problem, row in problems.items():
-        ours = row[libraries[0]].device_us
-        best = min((time for name in peers if (time := row[name].device_us)), default=None)
-        lead = [f"{best / ours:.2f}x" if best and ours else "-"] if peers else []
-        device.add_row(problem, *(_time(row[name].device_us) for name in libraries), *lead)
-        eager.add_row(problem, *(_time(row[name].eager_us) for name in libraries))
+        for table, field in ((device, "device_us"), (eager, "eager_us")):
+            times = {name: getattr(row[name], field) for name in libraries}
+            ours, best = times[libraries[0]], min(filter(None, map(times.get, peers)), default=None)
+            lead = [f"{best / ours:.2f}x" if best and ours else "-"] if peers else []
+            table.add_row(problem, *map(_number, times.values()), *lead)
+        memory.add_row(problem, *(_number((row[name].peak_bytes or 0) / 2**20 or None) for name in libraries))
         error.add_row(problem, *("-" if row[name].error is None else f"{row[name].error:.1e}" for name in libraries))
-    return [device, eager, error] if any(row.device_us for row in rows) else [eager, error]
+    return [device, eager, memory, error] if any(row.device_us for row in rows) else [eager, error]
 
 
 def write_json(path: Path, environment: dict[str, str], rows: Sequence[Measurement]) -> None:

@@ -11,8 +11,7 @@ import torch
 
 import deltaflux
 from deltaflux.bench import timing
-from deltaflux.bench.accuracy import TOLERANCE
-from deltaflux.bench.inputs import Inputs
+from deltaflux.bench.job import Inputs
 from deltaflux.bench.jobs import JOBS
 from deltaflux.bench.peers import PACKAGES
 
@@ -31,7 +30,8 @@ class Measurement:
     error: float | None = None
     device_us: float | None = None
     eager_us: float | None = None
-    scratch_bytes: int | None = None
+    peak_bytes: int | None = None  # With the results.
+    scratch_bytes: int | None = None  # Without them.
     failure: str | None = None
 
     @property
@@ -40,7 +40,7 @@ class Measurement:
 
 
 def installed_peers(device: torch.device) -> list[str]:
-    return [name for name in PACKAGES if device.type == "cuda" and importlib.util.find_spec(name)]
+    return [name for name, kind in PACKAGES.items() if device.type == kind and importlib.util.find_spec(name)]
 
 
 def device_name(device: torch.device) -> str:
@@ -64,17 +64,17 @@ def _measure(row: Measurement, inputs: Inputs, bind: Callable[[Inputs], timing.C
         return
     device = next(iter(inputs.values())).device
     if device.type == "cuda":
-        row.scratch_bytes = timing.scratch_bytes(call)
+        row.peak_bytes, row.scratch_bytes = timing.memory(call)
         row.device_us = timing.device_time(call)
     row.eager_us = timing.eager_time(call, device)
 
 
 def _bind_ours(job: str, variant: str, inputs: Inputs) -> timing.Call:
-    function = getattr(deltaflux, JOBS[job].function)
+    function = JOBS[job].function
     if variant == "compiled":
         torch.compiler.reset()
         function = torch.compile(function, fullgraph=True)
-    return partial(function, **inputs, backend=None if variant in ("auto", "compiled") else variant)
+    return JOBS[job].bind(function if variant in ("auto", "compiled") else partial(function, backend=variant), inputs)
 
 
 def measure(
@@ -86,11 +86,11 @@ def measure(
     for variant in variants:
         row = new_row(OURS if variant == "auto" else f"{OURS}:{variant}")
         try:
-            _measure(row, make_inputs(), partial(_bind_ours, job, variant), TOLERANCE[dtype])
+            _measure(row, make_inputs(), partial(_bind_ours, job, variant), JOBS[job].tolerance[dtype])
         except ValueError as refusal:
             row.failure = str(refusal)
         yield row
-    for peer in filter(JOBS[job].peers.__contains__, peers):
+    for peer in (name for name in JOBS[job].peers if name in peers or name not in PACKAGES):
         row = new_row(peer)
         try:
             _measure(row, make_inputs(), JOBS[job].peers[peer], _PEER_TOLERANCE)

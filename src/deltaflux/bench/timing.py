@@ -48,10 +48,11 @@ def eager_time(call: Call, device: torch.device) -> float:
     return 1e6 * statistics.median(loop(calls) for _ in range(5))
 
 
-def scratch_bytes(call: Call) -> int:
-    """The most GPU memory that a call holds beyond its results."""
+def memory(call: Call) -> tuple[int, int]:
+    """The most GPU memory that a call holds, in bytes: with its results, and beyond them."""
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     results = call()
-    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    peak, after = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
     del results
-    return scratch
+    return peak - before, peak - after

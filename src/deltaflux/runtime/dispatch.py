@@ -22,13 +22,14 @@ def is_traced(x: object) -> bool:
     return tracing or type(x) is not Tensor or x.is_meta
 
 
-def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or a transform of `torch.func` is active. Kernels cannot follow either."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def needs_gradients(tensors: Sequence[object]) -> bool:
-    """Forward-mode tangents count too: a kernel would drop them without a word."""
-    return in_forward_mode() or (
+    """Transforms count too: a kernel would drop a tangent without a word."""
+    return is_transformed() or (
         torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in tensors])
     )
 
@@ -49,6 +50,8 @@ def choose(
     for name in BACKENDS if backend is None else (backend,):
         if name not in limits:
             reason = "this operation does not have it"
+        elif name != "torch" and is_transformed():
+            reason = "it does not run under forward-mode differentiation or a transform of torch.func"
         elif backend is None and name == "triton" and device.type != "cuda":
             continue  # Triton's interpreter is for debugging, so it runs only when asked for.
         elif (reason := why_unusable(name, device) or limits[name](problem)) is None:
@@ -61,6 +64,8 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
     """Why a back end cannot run anything on this device, or None."""
     if backend == "torch":
         return None
+    if backend == "cpu":
+        return "it is not built yet"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     import triton

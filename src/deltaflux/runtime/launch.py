@@ -27,6 +27,7 @@ class Launch(NamedTuple):
     stages: int = 1
     asserts: bool = False
     dependent: bool = False  # Hopper: it may start before the last kernel ends, and calls `gdc_wait` itself.
+    scratch: tuple[Tensor, ...] = ()  # Uninitialised tensors that this launch is the first to use.
 
     def compile(self) -> Any:
         """Compile for the active Triton target."""

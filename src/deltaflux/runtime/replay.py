@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards  # What `torch.compile` checks its inputs with.
-from torch.autograd import forward_ad
 
 if TYPE_CHECKING:
     from deltaflux.runtime.launch import Launch
@@ -41,7 +40,7 @@ class _Launches(NamedTuple):
 
 
 class _Recording(NamedTuple):
-    """Tensors are numbered: the call's inputs that are not None, and then the outputs that it allocates."""
+    """Tensors are numbered: the call's inputs that are not None, then the outputs that it allocates, then scratch."""
 
     same_layouts: Callable[..., bool]  # Type, dtype, device, shape, strides and requires_grad.
     alignments: list[int]
@@ -54,13 +53,14 @@ recordings: dict[Hashable, _Recording] = {}
 
 
 def _key(inputs: Sequence[Any], options: tuple[Any, ...]) -> Hashable:
-    return inputs[0].shape, options, torch.is_grad_enabled(), forward_ad._current_level, *[x is None for x in inputs]
+    return inputs[0].shape, options, *[x is None for x in inputs]
 
 
 def replay(inputs: Sequence[Any], options: tuple[Any, ...]) -> Any:
     """Run a call's recording and return its results, or return None if it has none.
 
-    `inputs` are its tensor arguments, of which any but the first may be None.
+    `inputs` are its tensor arguments, of which any but the first may be None. `options` are all else that the launches
+    depend on, and must tell operations apart. The caller has ruled out that gradients are needed.
     """
     try:
         same_layouts, alignments, allocations, launches, results = recordings[_key(inputs, options)]
@@ -73,7 +73,7 @@ def replay(inputs: Sequence[Any], options: tuple[Any, ...]) -> Any:
     if [address & 15 for address in addresses] != alignments:
         return None
     for shape, dtype in allocations:
-        tensors.append(tensors[0].new_empty(*shape, dtype=dtype))
+        tensors.append(tensors[0].new_empty(shape, dtype=dtype))
         addresses.append(tensors[-1].data_ptr())
     launches.enqueue(tensors, addresses)
     tensors.append(None)
@@ -115,13 +115,14 @@ def run_once(launches: Sequence["Launch"], first: Tensor) -> None:
 def run_and_record(
     launches: Sequence["Launch"], inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Tensor | None]
 ) -> None:
-    """Run launches, and remember them if they use only the call's inputs and its two outputs.
+    """Run launches, and remember them if they use only the call's inputs, its outputs and their own scratch.
 
     An input that was copied for the kernel, or one passed twice, leaves the call unrecorded.
     """
     given = [x for x in inputs if x is not None]
     numbers = {id(x): number for number, x in enumerate(given)}
     allocated = [x for x in outputs if x is not None and id(x) not in numbers]
+    allocated += [x for launch in launches for x in launch.scratch]
     numbers |= {id(x): number for number, x in enumerate(allocated, len(given))}
     tensors = given + allocated
     prepared = _prepare(launches, tensors)
@@ -130,10 +131,11 @@ def run_and_record(
     if len(tensors) == len(numbers):
         if len(recordings) >= _CAPACITY:
             recordings.clear()
+        places = [numbers.get(id(x), -1) for x in outputs]
         recordings[_key(inputs, options)] = _Recording(
             TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
             [address & 15 for address in addresses[: len(given)]],
             [(tuple(x.shape), x.dtype) for x in allocated],
             prepared,
-            itemgetter(*[numbers.get(id(x), -1) for x in outputs]),
+            itemgetter(*places) if len(places) > 1 else lambda tensors: (tensors[places[0]],),
         )

@@ -1,22 +1,12 @@
 """The public functions of the gated delta rule."""
 
 from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from deltaflux.ops.delta_rule import backends, registration
-from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.dispatch import is_traced
-
-
-def _run(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
-    """Together, the arguments are the fields of a `Problem`."""
-    if is_traced(tensors[0]):
-        return registration.run(Problem(*tensors, *options))
-    return backends.run(tensors, options)
+from deltaflux.ops.delta_rule import registration
 
 
 def chunk_gated_delta_rule(
@@ -79,7 +69,8 @@ def chunk_gated_delta_rule(
         raise ValueError(f"chunk_size must be a positive integer, got {chunk_size}")
     tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
-    return _run(tensors, (scale, output_final_state, *flags, backend, "chunk"))
+    o, final_state = registration.run(tensors, (scale, output_final_state, *flags, backend, "chunk"))
+    return o, final_state
 
 
 def recurrent_gated_delta_rule(
@@ -109,7 +100,8 @@ def recurrent_gated_delta_rule(
     """
     tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
-    return _run(tensors, (scale, output_final_state, *flags, backend, "recurrent"))
+    o, final_state = registration.run(tensors, (scale, output_final_state, *flags, backend, "recurrent"))
+    return o, final_state
 
 
 def decode_gated_delta_rule(
@@ -151,7 +143,7 @@ def decode_gated_delta_rule(
     """
     tensors = (q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, out)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
-    o, _ = _run(tensors, (scale, False, *flags, backend, "decode"))
+    o = registration.decode(tensors, (scale, False, *flags, backend, "decode"))
     if not torch.compiler.is_compiling():
         increment_version((state, o))  # Autograd cannot see a kernel's writes, and must not use what it saved before.
     return o

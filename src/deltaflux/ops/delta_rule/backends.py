@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,17 +14,21 @@ from deltaflux.ops.delta_rule.inputs import check
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem
 from deltaflux.runtime import dispatch, replay
 from deltaflux.runtime.devices import describe_gpu
+from deltaflux.runtime.operation import Results
 from deltaflux.runtime.sequences import check_offsets, check_slots
 
-_KERNELS = {"hopper": "hopper.chunk_forward", "triton": "portable.chunk_forward", "recurrent": "portable.recurrent"}
-NO_BACKWARD = "it has no backward pass, and an input needs gradients"
+_KERNELS = {
+    "hopper": "hopper.chunk_forward",
+    "triton": "portable.chunk_forward",
+    "recurrent": "portable.recurrent",
+    "cpu": "cpu.forward",
+    "cpu-backward": "cpu.backward",
+}
 
 _compiled_kinds: set[tuple[object, ...]] = set()
 
 
 def _triton_limit(problem: Problem) -> str | None:
-    if dispatch.needs_gradients(problem.differentiable):
-        return NO_BACKWARD
     if problem.v.dtype == torch.float64:
         return "it takes float32, float16 and bfloat16, got torch.float64"
     if problem.k.shape[3] > 256:
@@ -46,15 +50,25 @@ def _hopper_limit(problem: Problem) -> str | None:
     return _triton_limit(problem)
 
 
+def _cpu_limit(problem: Problem) -> str | None:
+    return "it takes float32, float16 and bfloat16, got torch.float64" if problem.v.dtype == torch.float64 else None
+
+
 LIMITS: dict[str, Callable[[Problem], str | None]] = {
     "hopper": _hopper_limit,
     "triton": _triton_limit,
+    "cpu": _cpu_limit,
     "torch": lambda problem: None,
 }
 
 
 def choose(problem: Problem) -> str:
     return dispatch.choose(LIMITS, problem, problem.q.device, problem.backend)
+
+
+def uses_kernel(problem: Problem) -> bool:
+    """With no tokens or no sequences there is nothing to launch."""
+    return choose(problem) != "torch" and problem.v.shape[1] > 0 and problem.sequences > 0
 
 
 @functools.cache
@@ -81,19 +95,26 @@ def _check_index_values(problem: Problem) -> None:
         check_slots(problem.state_indices, problem.initial_state.shape[0])
 
 
+def run_torch(problem: Problem) -> tuple[Tensor, Tensor | None]:
+    _check_index_values(problem)
+    return (generic_decode.decode(problem), None) if problem.form == "decode" else generic.chunk_forward(problem)
+
+
 def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
     """`inputs` and `options` are the fields of a `Problem`, which a replayed call never needs to build."""
     if results := replay.replay(inputs, options):
         return results  # type: ignore[no-any-return]
 
     problem = check(Problem(*inputs, *options))
-    backend = choose(problem)
-    # With no tokens or no sequences there is nothing to launch.
-    if backend == "torch" or problem.v.shape[1] == 0 or problem.sequences == 0:
-        _check_index_values(problem)
-        return (generic_decode.decode(problem), None) if problem.form == "decode" else generic.chunk_forward(problem)
+    if not uses_kernel(problem):
+        return run_torch(problem)
 
-    outputs, gpu = problem.new_outputs(), describe_gpu(problem.v.device)
+    backend, outputs = choose(problem), problem.new_outputs()
+    if backend == "cpu":  # Its launches check offsets and slots themselves, so they can be replayed.
+        replay.run_and_record(kernels("cpu").plan(problem, *outputs), inputs, options, outputs)
+        return outputs
+
+    gpu = describe_gpu(problem.v.device)
     short, long = _candidates(problem, backend)
     dtypes = [x if x is None else x.dtype for x in problem[:TENSORS]]  # type: ignore[union-attr]
     kind = (problem.v.device, problem.k.shape[3], problem.v.shape[3], *dtypes, *problem[TENSORS + 1 :])
@@ -110,3 +131,17 @@ def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tens
         _check_index_values(problem)  # Triton's interpreter has no device assertions, so every call needs this.
         replay.run_once(launches, problem.v)
     return outputs
+
+
+def run_backward(problem: Problem, saved: Sequence[Tensor], upstream: Results) -> list[Tensor]:
+    grad_o, grad_final_state = upstream
+    if choose(problem) != "cpu":
+        from deltaflux.ops.delta_rule.registration import OPERATION
+        from deltaflux.runtime.operation import _recompute
+
+        return _recompute(OPERATION, problem, upstream)
+    if grad_o is None:
+        grad_o = problem.v.new_zeros(()).expand(problem.v.shape)
+    gradients = problem.new_gradients()
+    replay.run_once(kernels("cpu-backward").plan(problem, grad_o, grad_final_state, gradients), problem.v)
+    return [x for x in gradients if x is not None]

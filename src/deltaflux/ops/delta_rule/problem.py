@@ -6,6 +6,19 @@ import torch
 from torch import Tensor
 
 
+class Gradients(NamedTuple):
+    """Dense, and shaped and typed like the inputs. An input that is None has none."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    initial_state: Tensor | None
+
+
 class Problem(NamedTuple):
     """The public arguments. Back ends get one that `inputs.check` has passed; strides are the caller's."""
 
@@ -62,6 +75,9 @@ class Problem(NamedTuple):
         """The output and, if asked for, the final state. Apart from the caller's `out`, both are dense and new."""
         o = self.v.new_empty(self.v.shape) if self.out is None else self.out
         return o, o.new_empty(self.state_shape, dtype=self.state_dtype) if self.output_final_state else None
+
+    def new_gradients(self) -> Gradients:
+        return Gradients._make([None if x is None else x.new_empty(x.shape) for x in self.differentiable])
 
 
 TENSORS = Problem._fields.index("scale")

@@ -1,19 +1,15 @@
-"""The gated delta rule as operators of `torch.library`, for `torch.compile` and export.
-
-The operators are opaque, so a traced graph does not depend on the length or the number of sequences. Their
-arguments are the fields of a `Problem`.
-"""
+"""The gated delta rule's place in autograd and in traced graphs. An operator's arguments are a `Problem`'s fields."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deltaflux.ops.delta_rule import backends, generic
+from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.inputs import check
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem
-from deltaflux.runtime.dispatch import needs_gradients
-from deltaflux.runtime.recompute import recompute_gradients
+from deltaflux.runtime.dispatch import is_traced, needs_gradients
+from deltaflux.runtime.operation import Fields, Operation, register
 
 _FIELDS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, Tensor? initial_state, "
@@ -23,56 +19,18 @@ _FIELDS = (
 )
 _DECODE_FIELDS = _FIELDS.replace("Tensor? initial_state", "Tensor(a!) state").replace("Tensor? out", "Tensor(b!) out")
 
-
-def _as_tensors(problem: Problem, o: Tensor, final_state: Tensor | None) -> tuple[Tensor, Tensor]:
-    """An operator cannot return None, so an empty tensor stands for no final state."""
-    return o, o.new_empty(0, dtype=problem.state_dtype) if final_state is None else final_state
-
-
-@torch.library.custom_op("deltaflux::gated_delta_rule", mutates_args=(), schema=f"({_FIELDS}) -> (Tensor, Tensor)")
-def _forward(*fields: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*fields)
-    with torch.no_grad():
-        return _as_tensors(problem, *backends.run(fields[:TENSORS], fields[TENSORS:]))
-
-
-@_forward.register_fake
-def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*fields)
-    return _as_tensors(problem, *problem.new_outputs())
-
-
-@torch.library.custom_op(
-    "deltaflux::gated_delta_rule_backward",
-    mutates_args=(),
-    schema=f"(Tensor grad_o, Tensor grad_final_state, {_FIELDS}) -> Tensor[]",
+OPERATION = Operation(
+    name="gated_delta_rule",
+    schema=_FIELDS,
+    results=2,
+    problem=Problem,
+    check=check,
+    uses_kernel=backends.uses_kernel,
+    run=backends.run,
+    run_torch=backends.run_torch,
+    run_backward=backends.run_backward,
 )
-def _backward(grad_o: Tensor, grad_final_state: Tensor, *fields: Any) -> list[Tensor]:
-    def forward(*tensors: Any) -> tuple[Tensor, Tensor]:
-        problem = Problem(*tensors, *fields[len(tensors) :])
-        return _as_tensors(problem, *generic.chunk_forward(problem))
-
-    return recompute_gradients(forward, Problem(*fields).differentiable, (grad_o, grad_final_state))
-
-
-@_backward.register_fake
-def _backward_shapes(grad_o: Tensor, grad_final_state: Tensor, *fields: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in Problem(*fields).differentiable if x is not None]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:TENSORS])
-    ctx.options = inputs[TENSORS:]
-
-
-def _differentiate(ctx: Any, grad_o: Tensor, grad_final_state: Tensor) -> tuple[Tensor | None, ...]:
-    problem = Problem(*ctx.saved_tensors, *ctx.options)
-    computed = iter(_backward(grad_o, grad_final_state, *problem))
-    gradients = [None if x is None else next(computed) for x in problem.differentiable]
-    return *gradients, *[None] * (len(problem) - len(gradients))
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
+run = register(OPERATION)
 
 
 @torch.library.custom_op(
@@ -82,17 +40,10 @@ def _decode(*fields: Any) -> None:
     backends.run(fields[:TENSORS], fields[TENSORS:])
 
 
-def run(call: Problem) -> tuple[Tensor, Tensor | None]:
-    problem = check(call)
-    if problem.form == "decode":
-        o, _ = problem.new_outputs()
-        _decode(*problem[: TENSORS - 1], o, *problem[TENSORS:])
-        return o, None
-    # The operator runs without grad mode, so what gradients mean for the choice of back end is settled here.
-    backend = problem.backend
-    if needs_gradients(problem.differentiable):
-        if backend not in (None, "torch"):
-            raise ValueError(f"backend={backend!r} cannot run this call: {backends.NO_BACKWARD}")
-        backend = "torch"
-    o, final_state = _forward(*problem[:-2], backend, problem.form)
-    return o, final_state if problem.output_final_state else None
+def decode(tensors: Fields, options: Fields) -> Tensor:
+    if not is_traced(tensors[0]) and not needs_gradients(tensors):
+        return backends.run(tensors, options)[0]
+    problem = check(Problem(*tensors, *options))  # It refuses gradients.
+    o, _ = problem.new_outputs()
+    _decode(*problem[: TENSORS - 1], o, *problem[TENSORS:])
+    return o

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from deltaflux.ops.gates import backends, registration
-from deltaflux.runtime.dispatch import is_traced, needs_gradients
+from deltaflux.ops.gates.backends import OPERATION
+from deltaflux.runtime.operation import register
+
+_call = register(OPERATION)
 
 
 def gated_delta_gates(
@@ -24,11 +26,4 @@ def gated_delta_gates(
         g_dtype: the dtype of g, or None for that of a. beta has the dtype of b.
         backend: "triton" or "torch" to use that one or raise with its reason. None picks the fastest.
     """
-    problem = backends.Problem(a, b, A_log, dt_bias, g_dtype, backend)
-    traced = is_traced(a)
-    if not traced and not needs_gradients((a, b, A_log, dt_bias)):
-        return backends.run(problem)
-    backends.check(problem)
-    if traced or backends.uses_kernel(problem):
-        return registration.forward(*problem)  # type: ignore[no-any-return]
-    return backends.run_torch(problem)
+    return _call((a, b, A_log, dt_bias), (g_dtype, backend))  # type: ignore[no-any-return]

@@ -1,35 +1,16 @@
-"""The benchmark's jobs: their problems, the call of each library, and how a result is checked."""
+"""The jobs of the gated delta rule's forward forms."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-import deltaflux
+from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule
 from deltaflux.bench import peers
-from deltaflux.bench.accuracy import relative_error, result_error
-from deltaflux.bench.inputs import (
-    GATES,
-    Inputs,
-    Shape,
-    exact_result,
-    make_decode_inputs,
-    make_dense_inputs,
-    make_inputs,
-)
-from deltaflux.bench.timing import Call
-
-Problems = dict[str, Callable[[torch.dtype, torch.device], Inputs]]
-
-
-class Job(NamedTuple):
-    function: str  # In `deltaflux`.
-    problems: Callable[[bool], Problems]  # For a GPU, or a CPU.
-    peers: Mapping[str, Callable[[Inputs], Call]]
-    checker: Callable[[Inputs], Callable[[Any], float]]  # From inputs not yet used, to the error of a first result.
-
+from deltaflux.bench.accuracy import result_error
+from deltaflux.bench.inputs import GATES, Shape, exact_result, make_decode_inputs, make_dense_inputs, make_inputs
+from deltaflux.bench.job import Inputs, Job, Problems
 
 PREFILL_SHAPES = (
     Shape(16, 32, (256,)),
@@ -81,35 +62,18 @@ def _decode_checker(inputs: Inputs) -> Callable[[Any], float]:
     return error
 
 
-def _gate_inputs(rows: int, heads: int, dtype: torch.dtype, device: torch.device) -> Inputs:
-    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
-    a, b = (random(1, rows, heads).to(dtype) for _ in "ab")
-    return {"a": a, "b": b, "A_log": random(heads), "dt_bias": random(heads)}
-
-
-def _gate_problems(gpu: bool) -> Problems:
-    sizes = ((1, 32), (8192, 32), (2**21, 32), (2**21, 30), (2**21, 48)) if gpu else ((8192, 32),)
-    return {f"{rows}x{heads}": partial(_gate_inputs, rows, heads) for rows, heads in sizes}
-
-
-def _gate_checker(inputs: Inputs) -> Callable[[Any], float]:
-    exact = deltaflux.reference.gated_delta_gates(**inputs)
-    return lambda result: relative_error(torch.cat(result, -1), torch.cat(exact, -1), head_axis=2)
-
-
 JOBS = {
     "prefill": Job(
-        "chunk_gated_delta_rule",
+        chunk_gated_delta_rule,
         _prefill_problems,
         {"fla": peers.fla_prefill, "flash_qla": peers.flash_qla_prefill, "flashinfer": peers.flashinfer_prefill},
         _rule_checker,
     ),
-    "recurrent": Job("recurrent_gated_delta_rule", _recurrent_problems, {"fla": peers.fla_recurrent}, _rule_checker),
+    "recurrent": Job(recurrent_gated_delta_rule, _recurrent_problems, {"fla": peers.fla_recurrent}, _rule_checker),
     "decode": Job(
-        "decode_gated_delta_rule",
+        decode_gated_delta_rule,
         _decode_problems,
         {"fla": peers.fla_decode, "flashinfer": peers.flashinfer_decode},
         _decode_checker,
     ),
-    "gates": Job("gated_delta_gates", _gate_problems, {"fla": peers.fla_gates}, _gate_checker),
 }

@@ -1,0 +1,1 @@
+"""Each module's `launches(target, gpu)` gives one operation's kernels, in every configuration that it ships."""

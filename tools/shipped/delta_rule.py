@@ -1,0 +1,39 @@
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from deltaflux.ops.delta_rule import backends
+from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime.devices import Gpu
+from deltaflux.runtime.launch import Launch
+
+
+def make_problem(dtype: torch.dtype, keys: int, values: int, options: bool, tokens: int = 100) -> Problem:
+    """A call with every option, which needs the most of everything, or with none."""
+    q, v, gate = torch.zeros(1, tokens, 2, keys), torch.zeros(1, tokens, 4, values), torch.zeros(1, tokens, 4)
+    flags = ("output_final_state", "use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
+    tensors = {
+        "initial_state": torch.zeros(1, 4, keys, values),
+        "A_log": torch.zeros(4),
+        "dt_bias": torch.zeros(4),
+        "cu_seqlens": torch.tensor([0, tokens]),
+    }
+    extras = {**dict.fromkeys(flags, True), **tensors} if options else {}
+    return Problem(q.to(dtype), q.to(dtype), v.to(dtype), gate, gate.to(dtype), **extras)
+
+
+def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
+    """Each dtype with each size of keys and all options; then unaligned sizes, and no options."""
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    calls = [(dtype, keys, 128, True) for dtype, keys in itertools.product(dtypes, (64, 128, 256))]
+    calls += [(torch.bfloat16, 5, 7, True), (torch.bfloat16, 96, 192, True), (torch.bfloat16, 128, 128, False)]
+    for backend, call in itertools.product(("hopper", "triton") if target == "sm_90a" else ("triton",), calls):
+        problem = make_problem(*call)
+        if backends.LIMITS[backend](problem) is None:
+            yield from backends.kernels(backend).plans(problem, *problem.new_outputs(), gpu)
+    for keys, v_first, decode in itertools.product((5, 128, 256), (False, True), (False, True)):
+        problem = make_problem(torch.bfloat16, keys, keys, True)._replace(state_v_first=v_first)
+        if decode:
+            problem = problem._replace(form="decode", output_final_state=False, state_indices=torch.tensor([0]))
+        yield from backends.kernels("recurrent").plans(problem, *problem.new_outputs(), gpu)
