@@ -34,6 +34,11 @@ def check_slots(indices: Tensor, slots: int) -> None:
         _require(torch.tensor(len(used.unique()) == len(used)), "state_indices must not repeat a slot", "", indices)
 
 
+def count_blocks(cu_seqlens: Tensor | None, batch: int, tokens: int, size: int) -> int:
+    """How many numbers `device.sequences.locate_block` uses for blocks of `size` tokens."""
+    return batch * ((tokens + size - 1) // size) if cu_seqlens is None else tokens // size + cu_seqlens.shape[0] - 1
+
+
 class Chunks(NamedTuple):
     """Chunks restart at each sequence. Their number depends on shapes alone, so the last few may be empty."""
 
