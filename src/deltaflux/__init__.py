@@ -3,6 +3,8 @@
 from deltaflux import reference
 from deltaflux.ops.delta_rule.api import chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule
 from deltaflux.ops.gates.api import gated_delta_gates
+from deltaflux.ops.causal_conv.api import causal_conv1d, causal_conv1d_update
+from deltaflux.ops.gated_rms_norm.api import gated_rms_norm
 
 __version__ = "0.1.0"
 __all__ = [
@@ -11,4 +13,7 @@ __all__ = [
     "gated_delta_gates",
     "recurrent_gated_delta_rule",
     "reference",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "gated_rms_norm",
 ]

@@ -1,0 +1,1 @@
+"""The short depthwise convolution that comes before a recurrence."""

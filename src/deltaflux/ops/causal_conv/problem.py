@@ -1,0 +1,106 @@
+"""The arguments of the convolution and of its update, and their validation."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from deltaflux.runtime.checks import FLOATS, INDICES, check_rank, check_shape, check_tensor, check_writable
+from deltaflux.runtime.dispatch import check_backend, needs_gradients
+
+
+class Problem(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    state: Tensor | None
+    cu_seqlens: Tensor | None
+    activation: str | None
+    output_final_state: bool
+    backend: str | None
+
+    @property
+    def sequences(self) -> int:
+        return self.x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def history(self) -> int:
+        """L, the number of inputs that a state holds."""
+        return self.weight.shape[1] if self.state is None else self.state.shape[2]
+
+    def new_state(self) -> Tensor:
+        return (self.x if self.state is None else self.state).new_empty(self.sequences, self.x.shape[2], self.history)
+
+    def new_outputs(self) -> tuple[Tensor, Tensor | None]:
+        return self.x.new_empty(self.x.shape), self.new_state() if self.output_final_state else None
+
+
+class Update(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    state: Tensor
+    state_indices: Tensor | None
+    activation: str | None
+    backend: str | None
+
+    @property
+    def rows(self) -> Tensor:
+        """x as [N, T, D]."""
+        return self.x if self.x.dim() == 3 else self.x[:, None]
+
+
+def _check_filter(problem: Problem | Update) -> None:
+    check_backend(problem.backend)
+    if problem.activation not in (None, "silu", "swish"):
+        raise ValueError(f"activation must be None, 'silu' or 'swish', got {problem.activation!r}")
+    x = problem.x
+    weight = check_tensor("weight", problem.weight, FLOATS, x.device)
+    check_rank("weight", weight, "[D, W]", 2)
+    check_shape("weight", weight, "[D, W]", (x.shape[-1], weight.shape[1]))
+    if weight.shape[1] == 0:
+        raise ValueError(f"weight must have shape [D, W] with a positive W, got {list(weight.shape)}")
+    if problem.bias is not None:
+        check_shape("bias", check_tensor("bias", problem.bias, FLOATS, x.device), "[D]", (x.shape[-1],))
+
+
+def _check_state(name: str, problem: Problem | Update, count: int | None) -> None:
+    """A state for each of `count` sequences, or a pool of any size with None."""
+    state = check_tensor(name, problem.state, FLOATS, problem.x.device)
+    axes, (channels, width) = "[slots, D, L]" if count is None else "[N, D, L]", problem.weight.shape
+    check_rank(name, state, axes, 3)
+    check_shape(name, state, axes, (state.shape[0] if count is None else count, channels, state.shape[2]))
+    if state.shape[2] < width - 1:
+        raise ValueError(f"{name} must have shape {axes} with L >= W - 1 = {width - 1}, got {list(state.shape)}")
+
+
+def check(problem: Problem) -> Problem:
+    x, offsets = check_tensor("x", problem.x, FLOATS), problem.cu_seqlens
+    check_rank("x", x, "[B, T, D]", 3)
+    _check_filter(problem)
+    if not isinstance(problem.output_final_state, int):
+        raise TypeError(f"output_final_state must be True or False, got {type(problem.output_final_state).__name__}")
+    if offsets is not None:
+        if check_tensor("cu_seqlens", offsets, INDICES, x.device).dim() != 1 or offsets.shape[0] == 0:
+            raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(offsets.shape)}")
+        if x.shape[0] != 1:
+            raise ValueError(f"cu_seqlens describes sequences packed into B = 1, got B = {x.shape[0]}")
+    if problem.state is not None:
+        _check_state("initial_state", problem, problem.sequences)
+    return problem
+
+
+def check_update(update: Update) -> Update:
+    x, indices = check_tensor("x", update.x, FLOATS), update.state_indices
+    if x.dim() != 2:
+        check_rank("x", x, "[N, D] or [N, T, D]", 3)
+    _check_filter(update)
+    _check_state("state", update, x.shape[0] if indices is None else None)
+    check_writable("state", update.state)
+    if indices is not None:
+        check_shape("state_indices", check_tensor("state_indices", indices, INDICES, x.device), "[N]", (x.shape[0],))
+    if needs_gradients(update[:4]):
+        raise ValueError(
+            "the update has no gradients, but an input requires them: call it under torch.no_grad(), "
+            "or use causal_conv1d"
+        )
+    return update

@@ -1,0 +1,1 @@
+"""The gated RMS normalisation that comes after a recurrence."""
