@@ -31,9 +31,11 @@ STEP = Case(tokens=1, batch=3, key_heads=2, heads=4, raw=True)
 each_layout = pytest.mark.parametrize("state_v_first", [False, True], ids=["k-first", "v-first"])
 
 
-@pytest.fixture
-def decode(portable_backend):
-    return partial(decode_gated_delta_rule, backend=portable_backend)
+@pytest.fixture(params=["torch", "cpu", "triton"])
+def decode(request):
+    if reason := why_unusable(request.param, DEVICE):
+        pytest.skip(reason)
+    return partial(decode_gated_delta_rule, backend=request.param)
 
 
 def assert_decodes(decode, inputs):
@@ -164,7 +166,7 @@ def test_prefill_then_recurrent_then_decode_equals_one_call(decode, dtype, state
 
 
 def test_slow_decay_is_not_rounded_away(decode):
-    steps = 4096 if DEVICE.type == "cuda" or decode.keywords["backend"] == "torch" else 512
+    steps = 4096 if DEVICE.type == "cuda" or decode.keywords["backend"] != "triton" else 512
     inputs = decode_inputs(Case(tokens=1, heads=1, keys=4, values=4))
     inputs["state"].fill_(1), inputs["beta"].zero_(), inputs["g"].fill_(-0.001)
     for _ in range(steps):
@@ -244,7 +246,7 @@ def test_bad_argument_leaves_the_state_alone(change, error, message):
         (replace(SMALL, batch=1, tokens=3, offsets=(0, 1, 1, 3)), [0, 1, 2], "one token for each sequence"),
     ],
 )
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 def test_bad_index_values_on_the_cpu(backend, case, slots, message):
     if reason := why_unusable(backend, torch.device("cpu")):
         pytest.skip(reason)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -14,6 +15,12 @@ BACKENDS = ("hopper", "triton", "cpu", "torch")
 """Every name that `backend=` knows, fastest first."""
 
 _OLDEST_TRITON = (3, 6)
+_PROCESS = os.getpid()
+
+
+def cpu_threads() -> int:
+    """PyTorch's number of threads, or one in a forked process: OpenMP would wait there for its parent's threads."""
+    return torch.get_num_threads() if os.getpid() == _PROCESS else 1
 
 
 def is_traced(x: object) -> bool:
@@ -65,7 +72,9 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
     if backend == "torch":
         return None
     if backend == "cpu":
-        return "it is not built yet"
+        if device.type != "cpu":
+            return f"it needs tensors on the CPU, got {device}"
+        return None if importlib.util.find_spec("numba") else "Numba is not installed"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     import triton

@@ -1,0 +1,1 @@
+"""The `cpu` back end, in Numba. docs/cpu.md has the method."""

@@ -1,0 +1,103 @@
+"""What the kernels are given, and how a call is cut into tasks."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime.cpu.sequences import Sequences
+from deltaflux.runtime.cpu.vectors import LANES, jit, vectors
+from deltaflux.runtime.cpu.views import View, view
+
+_PREPARATION = 1.5
+"""Loading a chunk's queries and keys and multiplying them takes as long as this many panels of the state."""
+
+
+class Call(NamedTuple):
+    """In the backward kernel, `o` and `final` are the gradients of the results."""
+
+    q: View  # Rows are tokens.
+    k: View
+    v: View
+    g: View  # Columns are tokens.
+    beta: View
+    A_log: View
+    dt_bias: View
+    initial: View  # Rows and columns are as `transposed` says.
+    o: View
+    final: View
+    heads: int
+    group: int
+    keys: int
+    values: int
+    transposed: int  # Whether the rows of a state go along V.
+    normalize: int
+    beta_range: int
+    scale: float
+    # These are set for each run.
+    table: int  # The address of a row for each sequence, which `sequence` reads.
+    members: int  # A task has this many value heads, all of one key head,
+    slices: int  # and one of this many slices of V.
+
+
+def rows_view(x: Tensor | None) -> View:
+    """Of [B, T, heads, columns]."""
+    return view(x, 0, 2, 1, 3)
+
+
+def gate_view(x: Tensor | None) -> View:
+    """Of [B, T, HV]."""
+    return view(x, 0, 2, None, 1)
+
+
+def state_view(problem: Problem, x: Tensor | None, transposed: int) -> View:
+    return view(x, 0, 1, 2, 3) if transposed == problem.state_v_first else view(x, 0, 1, 3, 2)
+
+
+def describe(problem: Problem, o: Tensor, final: Tensor | None) -> Call:
+    _, _, heads, values = problem.v.shape
+    _, _, key_heads, keys = problem.k.shape
+    # The kernels follow the order of a state in memory, whatever the order of its dimensions.
+    state = problem.initial_state if final is None else final
+    transposed = bool(problem.state_v_first) != (state is not None and state.stride(2) == 1 < state.stride(3))
+    views = (
+        *map(rows_view, (problem.q, problem.k, problem.v)),
+        *map(gate_view, (problem.g, problem.beta)),
+        *(view(x, None, 0, None, None) for x in (problem.A_log, problem.dt_bias)),
+        state_view(problem, problem.initial_state, transposed),
+        rows_view(o),
+        state_view(problem, final, transposed),
+    )
+    options = (problem.use_qk_l2norm_in_kernel, problem.beta_range, problem.query_scale)
+    return Call._make((*views, heads, heads // key_heads, keys, values, transposed, *options, 0, 1, 1))
+
+
+class Split(NamedTuple):
+    members: int
+    slices: int
+    span: int  # The panels, of 16 columns of V, in a slice.
+    tasks: int  # For each sequence.
+
+
+@functools.lru_cache(256)
+def _best_split(heads: int, group: int, panels: int, sequences: float, threads: int) -> Split:
+    options = [(members, panels) for members in range(group, 1, -1) if group % members == 0]
+    options += [(1, span) for span in range(panels, 0, -1) if span == -(-panels // -(-panels // span))]
+    splits = [Split(m, -(-panels // span), span, heads // m * -(-panels // span)) for m, span in options]
+    return min(splits, key=lambda x: -(-x.tasks * sequences // threads) * (x.members * x.span + _PREPARATION))
+
+
+def split(call: Call, sequences: Sequences, threads: int) -> Split:
+    """The tasks that end soonest. Small ones keep more threads busy, but each prepares the queries and keys again."""
+    as_long = sequences.tokens / sequences.longest if sequences.longest else 1
+    return _best_split(call.heads, call.group, vectors(call.values), as_long, threads)
+
+
+@jit
+def share(call: Call, index: int) -> tuple[int, int, int, int, int]:
+    """A task's sequence, first head and slice, and the slice's first column and width."""
+    parts, panels = call.heads // call.members, vectors(call.values)
+    width, part = (panels + call.slices - 1) // call.slices * LANES, index % call.slices
+    n, head = index // call.slices // parts, index // call.slices % parts * call.members
+    return n, head, part, part * width, min(width, call.values - part * width)
