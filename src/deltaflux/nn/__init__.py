@@ -1,0 +1,3 @@
+"""Layers."""
+
+from deltaflux.nn.gated_delta_net import GatedDeltaNet as GatedDeltaNet
