@@ -254,6 +254,8 @@ def test_a_layer_on_its_own_takes_either_kind_of_boundary():
     assert_near([mixer(x, seq_idx=packed["seq_idx"]), mixer(x, cache, **packed)], [expected] * 2)
     with pytest.raises(ValueError, match="packed documents cannot continue a cache"):
         mixer(x, cache, **packed)
+    with pytest.raises(ValueError, match="packed into B = 1, got B = 2"):
+        mixer(x.expand(2, -1, -1), **packed)
 
 
 @torch.no_grad()

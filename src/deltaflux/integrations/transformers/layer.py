@@ -66,7 +66,7 @@ def make_forward(project: Project) -> Callable[..., Tensor]:
             hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
         cache = cache_params if cache is None else cache
         entry = None if cache is None else cache.layers[self.layer_idx]
-        x, offsets = project(self, hidden_states), _offsets(kwargs)
+        x, offsets = project(self, hidden_states), _offsets(kwargs, hidden_states)
         continues, records = (False, False) if entry is None else (entry.has_previous_state[0], entry.record_past)
         if offsets is not None and (continues or records):
             raise ValueError("packed documents cannot continue a cache, or use one that records its past")
@@ -80,8 +80,10 @@ def make_forward(project: Project) -> Callable[..., Tensor]:
     return forward
 
 
-def _offsets(kwargs: dict[str, Any]) -> Tensor | None:
+def _offsets(kwargs: dict[str, Any], x: Tensor) -> Tensor | None:
     if (offsets := kwargs.get("cu_seq_lens_q")) is not None:
+        if x.shape[0] != 1:
+            raise ValueError(f"cu_seq_lens_q describes documents packed into B = 1, got B = {x.shape[0]}")
         return offsets  # type: ignore[no-any-return]
     if OFFSETS in kwargs or kwargs.get("seq_idx") is None:
         return kwargs.get(OFFSETS)
