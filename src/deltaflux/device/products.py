@@ -26,19 +26,39 @@ def operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x as a rounded TF32 part and the rest. Rounding by an integer addition can lose a NaN, but the rest keeps it."""
+    x = x.to(tl.float32)
+    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """a @ b in float32."""
     if a.dtype == b.dtype and a.dtype != tl.float32:
         return tl.dot(a, b)
     elif PRECISION == "split":
-        a_high, b_high = operand(a, "tf32"), operand(b, "tf32")
-        small = tl.dot(a_high, b - b_high, input_precision="tf32")
-        small = tl.dot(a - a_high, b_high, small, input_precision="tf32")
+        a_high, a_low = split(a)
+        b_high, b_low = split(b)
+        small = tl.dot(a_high, b_low, input_precision="tf32")
+        small = tl.dot(a_low, b_high, small, input_precision="tf32")
         return tl.dot(a_high, b_high, small, input_precision="tf32")
     elif PRECISION == "bf16":
         return tl.dot(operand(a, PRECISION), operand(b, PRECISION))
     else:
         return tl.dot(operand(a, PRECISION), operand(b, PRECISION), input_precision=PRECISION)
+
+
+@triton.jit
+def weighted_sum(weights: tl.tensor, x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`product` for float32 weights. A float16 x stays narrow: each row of weights is scaled into float16's range."""
+    if x.dtype == tl.float16 and PRECISION != "split":
+        largest = tl.maximum(tl.max(tl.abs(weights), 1, keep_dims=True), 1e-30)
+        unit = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
+        return tl.dot((weights * (1.0 / unit)).to(tl.float16), x) * unit
+    else:
+        return product(weights, x, PRECISION)
 
 
 @triton.jit
