@@ -1,0 +1,1 @@
+"""The `hopper` back end."""

@@ -1,0 +1,89 @@
+"""Device functions of the stages: a program's chunk, and its tiles. Tokens are counted through the whole batch."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from deltaflux.device.gates import LOG2_E
+from deltaflux.device.sequences import first_block, locate_block
+from deltaflux.ops.stages import problems
+
+CHUNK = tl.constexpr(problems.CHUNK)
+
+
+class Chunk(NamedTuple):
+    token: tl.tensor  # The first one, in 64 bits.
+    count: tl.tensor  # Of the tokens left in its sequence. It may exceed the chunk's size, or be below 1.
+
+
+@triton.jit
+def locate_chunk(
+    cu_seqlens: tl.tensor, block: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr
+) -> Chunk:
+    _, batch, start, length, first = locate_block(cu_seqlens, block, sequences, tokens, SIZE)
+    return Chunk(batch.to(tl.int64) * tokens + start + first, length - first)
+
+
+@triton.jit
+def tile_pointers(
+    x: tl.tensor,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    chunk: Chunk,
+    head: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to, and the mask of, a tile of one head of a [B, T, H, WIDTH] tensor. `row` and `column` broadcast."""
+    return x + (chunk.token * PITCH + head * WIDTH) + (row * PITCH + column), (row < chunk.count) & (column < WIDTH)
+
+
+@triton.jit
+def load_tile(
+    x: tl.tensor,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    chunk: Chunk,
+    head: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+) -> tl.tensor:
+    pointers, inside = tile_pointers(x, PITCH, WIDTH, chunk, head, row, column)
+    return tl.load(pointers, mask=inside, other=0.0)
+
+
+@triton.jit
+def gate_pointers(gate: tl.tensor, HEADS: tl.constexpr, chunk: Chunk, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Rows past the end repeat the last token. So differences of G stay at most 0, and row 63 is always G_last."""
+    return gate + (chunk.token * HEADS + head) + tl.minimum(row, chunk.count - 1) * HEADS
+
+
+@triton.jit
+def load_gate(gate: tl.tensor, HEADS: tl.constexpr, chunk: Chunk, head: tl.tensor) -> tl.tensor:
+    return tl.load(gate_pointers(gate, HEADS, chunk, head, tl.arange(0, CHUNK))).to(tl.float32)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def spare_entries(
+    cu_seqlens: tl.tensor,
+    sequence: tl.tensor,
+    sequences: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    tokens: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The unused entries of h that a packed sequence clears: those after it, and for the first, those before it.
+
+    Of `count` entries, number i is entry i if it is below `before`, and otherwise entry i + `shift`.
+    """
+    first = first_block(cu_seqlens, sequence, start, tokens, CHUNK)
+    stop = first_block(cu_seqlens, sequence + 1, tl.where(sequence + 1 == sequences, tokens, end), tokens, CHUNK)
+    before = tl.where(sequence == 0, first, 0)
+    shift = first + (end - start + (CHUNK - 1)) // CHUNK - before
+    return stop - shift, before, shift
