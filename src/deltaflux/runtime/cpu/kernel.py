@@ -26,7 +26,7 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
-from deltaflux.runtime.cpu.vectors import INT32, INT64, LANES, Value, call_llvm, primitive, rows_at
+from deltaflux.runtime.cpu.vectors import INT32, INT64, LANES, OPTIONS, Value, call_llvm, machine, primitive, rows_at
 from deltaflux.runtime.cpu.views import View
 from deltaflux.runtime.dispatch import cpu_threads
 
@@ -34,6 +34,7 @@ _HEADER = ("next", "tasks", "workspace", "workspace_bytes")
 _THREAD_WORK = 50_000
 """The multiply-adds that make waking another thread worthwhile."""
 _HUGE_PAGE = 2**21
+_KEPT_BYTES = 2**21
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 # `at::parallel_for` in PyTorch's stable C interface. A pool of our own would compete with PyTorch's, which spins.
@@ -58,12 +59,29 @@ def threads_for(work: int) -> int:
     return min(cpu_threads(), 1 + work // _THREAD_WORK)
 
 
-def use_huge_pages(x: Tensor) -> None:
-    """Ask Linux for huge pages under a new dense tensor, as NumPy does: faulting in small ones can rival a kernel."""
-    if x.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux":
-        skipped = -x.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+def use_huge_pages(*tensors: Tensor | None) -> None:
+    """Ask Linux for huge pages under new dense tensors, as NumPy does: faulting in small ones can rival a kernel."""
+    for x in tensors:
+        if x is not None and x.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux":
+            skipped = -x.data_ptr() % mmap.PAGESIZE
+            start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
+            ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
+def _new_memory(size: int) -> Tensor:
+    memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+    use_huge_pages(memory)
+    return memory
+
+
+class _Kept(threading.local):
+    """Each Python thread keeps one small workspace: allocating takes a tenth of a decode step."""
+
+    def __init__(self) -> None:
+        self.memory = _new_memory(_KEPT_BYTES)
+
+
+_kept = _Kept()
 
 
 @primitive(types.int32, types.int32, types.int32)
@@ -121,15 +139,18 @@ class Kernel:
 
     def _compile(self) -> Any:
         # Numba notices edits only in the file of the function that it caches, so the name covers the other files.
+        # It covers the processor too, so that unlike machines that share a disk never write the same file.
         folders = (Path(__file__).parent, Path(self._task.__code__.co_filename).parent)
         sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
         work = FunctionType(_work.__code__, globals() | {"_task": self._task})
-        work.__qualname__ = f"{self._task.__name__}_{hashlib.sha256(sources).hexdigest()[:16]}"
+        work.__qualname__ = (
+            f"{self._task.__name__}_{hashlib.sha256(sources + repr(machine()).encode()).hexdigest()[:16]}"
+        )
         signature = types.void(types.int64, types.int64, numba.from_dtype(self._record))
         try:
-            return numba.cfunc(signature, cache=True, _nrt=False)(work)
+            return numba.cfunc(signature, cache=True, **OPTIONS)(work)
         except (RuntimeError, OSError):  # No folder can be written, not even the user's cache.
-            return numba.cfunc(signature, _nrt=False)(work)
+            return numba.cfunc(signature, **OPTIONS)(work)
 
     def bind(self, call: Any) -> Callable[..., None]:
         """A function `run(tensors, tasks, threads, workspace, **integers)` for calls with the layouts of this one.
@@ -152,9 +173,9 @@ class Kernel:
                     words[place] = x.data_ptr()
             for name, value in integers.items():
                 words[places[name]] = value
-            memory = torch.empty(threads * workspace * LANES, dtype=torch.float32, device="cpu")
-            use_huge_pages(memory)
-            words[1], words[2], words[3] = tasks, memory.data_ptr(), 4 * LANES * workspace
+            size = 4 * LANES * workspace
+            memory = _kept.memory if threads * size <= _KEPT_BYTES else _new_memory(threads * size)
+            words[1], words[2], words[3] = tasks, memory.data_ptr(), size
             if _parallel_for(0, threads, 1, entry, words.buffer_info()[0]):
                 raise RuntimeError("PyTorch could not run a kernel on its threads")
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 LANES = 16
@@ -26,13 +27,20 @@ Value = Any  # Of LLVM, in a function that emits code.
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+"""Compiled code neither raises nor allocates."""
 _Function = TypeVar("_Function")
 
 
 def jit(function: _Function) -> _Function:
-    """Let kernels call a function. There it cannot allocate or raise."""
-    register_jitable(error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+    """Let kernels call a function."""
+    register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
     return function
+
+
+def machine() -> tuple[str, str, str]:
+    """The target triple, processor and features that Numba compiles for."""
+    return cpu_target.target_context.codegen().magic_tuple()  # type: ignore[no-any-return]
 
 
 @jit
@@ -134,9 +142,21 @@ def _store(context: Any, builder: Any, signature: Any, values: Sequence[Value]) 
     builder.store(value, _element_address(context, builder, signature, values), align=4)
 
 
+@primitive(types.none)
+def out_of_line(builder: Any) -> None:
+    """Keep LLVM from inlining the calling function and from unrolling its loops, which would slow compiling."""
+    builder.function.attributes.add("noinline")
+    builder.function.attributes.add("optsize")
+
+
 @primitive(rows, types.int64)
 def rows_at(builder: Any, address: Value) -> Value:
     return builder.inttoptr(address, FLOATS.as_pointer())
+
+
+@primitive(types.int64, rows)
+def address_of(builder: Any, x: Value) -> Value:
+    return builder.ptrtoint(x, INT64)
 
 
 @primitive(vector, types.float32)

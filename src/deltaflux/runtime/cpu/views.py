@@ -19,8 +19,13 @@ from deltaflux.runtime.cpu.vectors import (
     Value,
     call_llvm,
     jit,
+    out_of_line,
     primitive,
+    row_address,
+    rows,
+    splat,
     vector,
+    vectors,
 )
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = range(4)
@@ -102,6 +107,11 @@ def _each_dtype(builder: Any, dtype: Value) -> Iterator[tuple[int, Any]]:
     builder.position_at_end(after)
 
 
+def _opaque(builder: Any, x: Value) -> Value:
+    """Hide an address from LLVM, which would otherwise keep one for each lane up to date in the dense loop too."""
+    return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [x], side_effect=True)
+
+
 def _move(builder: Any, buffer: Value, address: Value, stride: Value, count: Value, storing: bool) -> None:
     """Move up to 16 elements between a vector on the stack and memory: whole if they are dense, or one by one."""
     stored = buffer.allocated_type
@@ -116,6 +126,7 @@ def _move(builder: Any, buffer: Value, address: Value, stride: Value, count: Val
         with dense:
             copy(buffer, address)
         with sparse:
+            address, stride = _opaque(builder, address), _opaque(builder, stride)
             lanes = cgutils.alloca_once(builder, stored)  # Indexing `buffer` would keep it out of registers.
             builder.store(builder.load(buffer) if storing else stored(None), lanes)
             with cgutils.for_range(builder, builder.select(whole, INT64(LANES), count)) as loop:
@@ -160,21 +171,55 @@ def locate(x: View, batch: int, head: int, row: int, column: int) -> int:
     return x.address + batch * x.batch + head * x.head + row * x.row + column * x.column
 
 
+def _matrix_mover(storing: bool) -> Any:
+    """The loops are inside the choice of the dtype."""
+
+    @primitive(types.none, types.UniTuple(types.int64, 8), rows)
+    def emit(builder: Any, numbers: Value, near: Value) -> None:
+        address, dtype, pitch, stride, height, width, row_step, column_step = cgutils.unpack_tuple(builder, numbers)
+        columns = builder.ashr(builder.add(width, INT64(LANES - 1)), INT64(4))
+        for code, stored in _each_dtype(builder, dtype):
+            buffer = cgutils.alloca_once(builder, stored)
+            with cgutils.loop_nest(builder, (height, columns), INT64) as (r, c):
+                first = builder.mul(c, INT64(LANES))
+                far = builder.add(address, builder.add(builder.mul(r, pitch), builder.mul(first, stride)))
+                row = row_address(builder, near, builder.add(builder.mul(r, row_step), builder.mul(c, column_step)))
+                if storing:
+                    builder.store(_narrow(builder, builder.load(row, align=4), code), buffer)
+                _move(builder, buffer, far, stride, builder.sub(width, first), storing)
+                if not storing:
+                    builder.store(_widen(builder, builder.load(buffer), code), row, align=4)
+
+    return emit
+
+
+_emit_reads, _emit_writes = _matrix_mover(storing=False), _matrix_mover(storing=True)
+
+
+@jit
+def read_strided(numbers: tuple[int, ...], to: Rows) -> None:
+    """`read_matrix` of the address, dtype, row and column strides, height, width, row step and column step."""
+    out_of_line()
+    _, dtype, _, _, height, width, row_step, column_step = numbers
+    for r in range(height if dtype < 0 else 0):
+        for c in range(vectors(width)):
+            to[r * row_step + c * column_step] = splat(0)
+    _emit_reads(numbers, to)
+
+
+@jit
+def write_strided(numbers: tuple[int, ...], source: Rows) -> None:
+    out_of_line()
+    _emit_writes(numbers, source)
+
+
 @jit
 def read_matrix(x: View, address: int, height: int, width: int, to: Rows, row_step: int, column_step: int) -> None:
     """From `address` in x, put columns 16 c to 16 c + 15 of row r in to[r row_step + c column_step]."""
-    dtype, pitch, stride = x.dtype, x.row, x.column
-    for r in range(height):
-        for c in range((width + LANES - 1) // LANES):
-            place = address + r * pitch + c * LANES * stride
-            to[r * row_step + c * column_step] = read(place, dtype, stride, width - c * LANES)
+    read_strided((address, x.dtype, x.row, x.column, height, width, row_step, column_step), to)
 
 
 @jit
 def write_matrix(x: View, address: int, height: int, width: int, source: Rows, row_step: int, column_step: int) -> None:
     """The reverse of `read_matrix`."""
-    dtype, pitch, stride = x.dtype, x.row, x.column
-    for r in range(height):
-        for c in range((width + LANES - 1) // LANES):
-            place = address + r * pitch + c * LANES * stride
-            write(place, dtype, stride, width - c * LANES, source[r * row_step + c * column_step])
+    write_strided((address, x.dtype, x.row, x.column, height, width, row_step, column_step), source)

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from deltaflux.ops.delta_rule.cpu import chunk_backward
 from deltaflux.ops.delta_rule.cpu.call import describe, gate_view, rows_view, split, state_view
+from deltaflux.ops.delta_rule.cpu.gradients import Backward
 from deltaflux.ops.delta_rule.problem import TENSORS, Gradients, Problem
 from deltaflux.runtime.cpu.kernel import Launch, threads_for, use_huge_pages
 from deltaflux.runtime.cpu.sequences import list_sequences
-from deltaflux.runtime.cpu.vectors import vectors
+from deltaflux.runtime.cpu.vectors import LANES, vectors
 
-_SEGMENT_VECTORS = 2**16
-"""A thread's snapshots of a segment may always take this much, 4 MiB. A sequence that fits runs forward only once."""
+_SEGMENT_BYTES = 2**25
+"""A sequence whose snapshots fit one segment runs forward once, not twice. A thread may spend this much on that."""
 
 
 def _parts(total: Tensor, count: int) -> Tensor:
@@ -32,21 +33,22 @@ def _run(options: tuple[Any, ...], tensors: Sequence[Any]) -> None:
     sequences = list_sequences(batch, tokens, problem.cu_seqlens)
     call = describe(problem, grad_o, grad_final_state)
     threads = threads_for(8 * heads * call.keys * call.values * (sequences.tokens + sequences.size))
-    parts = split(call, sequences, threads)
+    parts = split(call, sequences.tokens, sequences.longest, threads)
     call = call._replace(table=sequences.address, members=parts.members, slices=parts.slices)
     chunks = max(1, vectors(sequences.longest))
-    segment = min(chunks, max(math.isqrt(chunks), _SEGMENT_VECTORS // chunk_backward.snapshot_size(call, parts)))
+    budget = min(_SEGMENT_BYTES, 4 * sum(x.numel() for x in problem[:3]) // threads)  # No more than float32 inputs.
+    fits = chunks * chunk_backward.snapshot_size(call, parts) * 4 * LANES <= budget
+    segment = chunks if fits else math.isqrt(chunks)
 
     q, k = (_parts(x, parts.tasks // x.shape[2]) for x in (gradients.q, gradients.k))
     g, beta = (_parts(x, parts.slices) for x in (gradients.g, gradients.beta))
     A_log, dt_bias = (x if x is None else g.new_empty(g.shape, dtype=torch.float32) for x in gradients[5:7])
     written = [x for x in (q, k, gradients.v, g, beta, A_log, dt_bias) if x is not None]
-    for x in written:
-        use_huge_pages(x)
+    use_huge_pages(*written, gradients.initial_state)
     sequences.zero_spare_rows(written)
     views = (*map(rows_view, (q, k, gradients.v)), *map(gate_view, (g, beta, A_log, dt_bias)))
-    initial = state_view(problem, gradients.initial_state, call.transposed)
-    backward = chunk_backward.Backward._make((call, *views, initial, segment))
+    initial = state_view(problem, gradients.initial_state)
+    backward = Backward._make((call, *views, initial, segment))
     workspace = chunk_backward.workspace(call, parts, segment, chunks)
     chunk_backward.KERNEL.bind(backward)((), parts.tasks * sequences.size, threads, workspace)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.cpu.sequences import Sequences
+from deltaflux.runtime.cpu.sequences import sequence
 from deltaflux.runtime.cpu.vectors import LANES, jit, vectors
 from deltaflux.runtime.cpu.views import View, view
 
@@ -24,20 +24,19 @@ class Call(NamedTuple):
     beta: View
     A_log: View
     dt_bias: View
-    initial: View  # Rows and columns are as `transposed` says.
+    initial: View  # Rows go along K.
     o: View
     final: View
     heads: int
     group: int
     keys: int
     values: int
-    transposed: int  # Whether the rows of a state go along V.
     normalize: int
     beta_range: int
     scale: float
     # These are set for each run.
     table: int  # The address of a row for each sequence, which `sequence` reads.
-    members: int  # A task has this many value heads, all of one key head,
+    members: int  # A task has this many value heads, in chunks all of one key head,
     slices: int  # and one of this many slices of V.
 
 
@@ -51,26 +50,23 @@ def gate_view(x: Tensor | None) -> View:
     return view(x, 0, 2, None, 1)
 
 
-def state_view(problem: Problem, x: Tensor | None, transposed: int) -> View:
-    return view(x, 0, 1, 2, 3) if transposed == problem.state_v_first else view(x, 0, 1, 3, 2)
+def state_view(problem: Problem, x: Tensor | None) -> View:
+    return view(x, 0, 1, 3, 2) if problem.state_v_first else view(x, 0, 1, 2, 3)
 
 
 def describe(problem: Problem, o: Tensor, final: Tensor | None) -> Call:
     _, _, heads, values = problem.v.shape
     _, _, key_heads, keys = problem.k.shape
-    # The kernels follow the order of a state in memory, whatever the order of its dimensions.
-    state = problem.initial_state if final is None else final
-    transposed = bool(problem.state_v_first) != (state is not None and state.stride(2) == 1 < state.stride(3))
     views = (
         *map(rows_view, (problem.q, problem.k, problem.v)),
         *map(gate_view, (problem.g, problem.beta)),
         *(view(x, None, 0, None, None) for x in (problem.A_log, problem.dt_bias)),
-        state_view(problem, problem.initial_state, transposed),
+        state_view(problem, problem.initial_state),
         rows_view(o),
-        state_view(problem, final, transposed),
+        state_view(problem, final),
     )
     options = (problem.use_qk_l2norm_in_kernel, problem.beta_range, problem.query_scale)
-    return Call._make((*views, heads, heads // key_heads, keys, values, transposed, *options, 0, 1, 1))
+    return Call._make((*views, heads, heads // key_heads, keys, values, *options, 0, 1, 1))
 
 
 class Split(NamedTuple):
@@ -88,16 +84,29 @@ def _best_split(heads: int, group: int, panels: int, sequences: float, threads: 
     return min(splits, key=lambda x: -(-x.tasks * sequences // threads) * (x.members * x.span + _PREPARATION))
 
 
-def split(call: Call, sequences: Sequences, threads: int) -> Split:
+def split(call: Call, tokens: int, longest: int, threads: int) -> Split:
     """The tasks that end soonest. Small ones keep more threads busy, but each prepares the queries and keys again."""
-    as_long = sequences.tokens / sequences.longest if sequences.longest else 1
+    as_long = tokens / longest if longest else 1
     return _best_split(call.heads, call.group, vectors(call.values), as_long, threads)
 
 
+class Task(NamedTuple):
+    batch: int
+    start: int
+    end: int
+    slot: int
+    head: int  # The first of its value heads.
+    part: int  # Its slice of V,
+    column: int  # which starts here,
+    width: int
+    panels: int
+    depth: int  # K, rounded up to whole tiles.
+
+
 @jit
-def share(call: Call, index: int) -> tuple[int, int, int, int, int]:
-    """A task's sequence, first head and slice, and the slice's first column and width."""
-    parts, panels = call.heads // call.members, vectors(call.values)
-    width, part = (panels + call.slices - 1) // call.slices * LANES, index % call.slices
-    n, head = index // call.slices // parts, index // call.slices % parts * call.members
-    return n, head, part, part * width, min(width, call.values - part * width)
+def find_task(call: Call, index: int) -> Task:
+    rest, part = index // call.slices, index % call.slices
+    groups, width = call.heads // call.members, (vectors(call.values) + call.slices - 1) // call.slices * LANES
+    batch, start, end, slot = sequence(call.table, rest // groups)
+    head, column, width = rest % groups * call.members, part * width, min(width, call.values - part * width)
+    return Task(batch, start, end, slot, head, part, column, width, vectors(width), vectors(call.keys) * LANES)

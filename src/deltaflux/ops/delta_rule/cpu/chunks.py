@@ -13,8 +13,9 @@ import math
 
 from numpy import float32
 
-from deltaflux.ops.delta_rule.cpu.call import Call
-from deltaflux.runtime.cpu.tiles import contract, decay_and_add_product, transpose
+from deltaflux.ops.delta_rule.cpu.call import Call, Task
+from deltaflux.runtime.cpu.panels import read_tiles, write_tiles
+from deltaflux.runtime.cpu.tiles import contract, decay_and_add_product, solve_lower
 from deltaflux.runtime.cpu.vectors import (
     LANES,
     Rows,
@@ -22,6 +23,7 @@ from deltaflux.runtime.cpu.vectors import (
     exp,
     jit,
     lane_numbers,
+    out_of_line,
     sigmoid,
     softplus,
     splat,
@@ -29,26 +31,21 @@ from deltaflux.runtime.cpu.vectors import (
     total,
     where_below,
 )
-from deltaflux.runtime.cpu.views import View, locate, prefetch, read_matrix, write_matrix
+from deltaflux.runtime.cpu.views import View, locate, read_matrix
 
 CHUNK = LANES
 
-# Places in a workspace. Tiles: K K^T, Q K^T, G, the products of G with the first two, U, and a temporary.
-GRAM, SCORES, DECAY, SOLVE, MIX, WRITES, SPARE = range(0, 7 * CHUNK, CHUNK)
-# Vectors, with a lane for each token.
-RAW, RAW_BETA, GATE, STEP, BETA, SINCE, UNTIL, RATE, BIAS = range(7 * CHUNK, 7 * CHUNK + 9)
-FIXED = 8 * CHUNK
-
-
-@jit
-def clear(x: Rows, count: int) -> None:
-    for r in range(count):
-        x[r] = splat(0)
+# Places in a workspace. Tiles: K K^T, Q K^T, G, the first two times G with column j times beta_j, and a temporary.
+GRAM, SCORES, DECAY, SOLVE, MIX, SPARE = range(0, 6 * CHUNK, CHUNK)
+# Vectors, with a lane for each token. STEP is exp(g), SINCE is e, UNTIL is f, and WRITES is f beta.
+RAW, RAW_BETA, GATE, STEP, BETA, SINCE, UNTIL, WRITES, RATE, BIAS = range(6 * CHUNK, 6 * CHUNK + 10)
+FIXED = 7 * CHUNK
 
 
 @jit
 def dot(x: Rows, y: Rows, count: int) -> Vector:
     """The sum of x[r] y[r], lane by lane, for a multiple of 4 rows."""
+    out_of_line()
     a = b = c = d = splat(0)
     for r in range(0, count, 4):
         a, b, c, d = a + x[r] * y[r], b + x[r + 1] * y[r + 1], c + x[r + 2] * y[r + 2], d + x[r + 3] * y[r + 3]
@@ -56,31 +53,25 @@ def dot(x: Rows, y: Rows, count: int) -> Vector:
 
 
 @jit
-def transpose_tiles(to: Rows, tiles: Rows, depth: int) -> None:
+def multiply(to: Rows, a: Rows, b: Rows, depth: int, height: int) -> None:
+    """The first `height` rows of a^T b."""
+    out_of_line()
+    contract(to, a, b, depth, height)
+
+
+@jit
+def update(new: Rows, old: Rows, keep: float32, change: float32, panel: Rows, tile: Rows, depth: int, n: int) -> None:
+    """new = (keep + change) old + panel tile, over n tokens."""
+    out_of_line()
     for r in range(0, depth, CHUNK):
-        transpose(to + r, tiles + r)
-
-
-@jit
-def prefetch_rows(x: View, address: int, count: int) -> None:
-    """Rows of one head lie too far apart for the processor to foresee."""
-    for r in range(count):
-        prefetch(address + r * x.row)
-
-
-@jit
-def load_transposed(x: View, address: int, height: int, width: int, to: Rows, depth: int) -> None:
-    """Up to 16 rows as a panel, with zeros in the other lanes."""
-    if height < LANES:
-        clear(to, depth)
-    read_matrix(x, address, height, width, to, 1, LANES)
-    transpose_tiles(to, to, depth)
+        decay_and_add_product(new + r, old + r, keep, change, panel + r, tile, n)
 
 
 @jit
 def load_unit(call: Call, x: View, address: int, n: int, to: Rows, depth: int, scale: float) -> Vector:
     """Queries or keys as the rule uses them. Returns the factor of each token's normalisation."""
-    load_transposed(x, address, n, call.keys, to, depth)
+    out_of_line()
+    read_tiles(x, address, n, call.keys, to, LANES, True)
     factor = 1 / sqrt(dot(to, to, depth) + 1e-6) if call.normalize else splat(1)
     if call.normalize or scale != 1:
         scaled = factor * scale
@@ -90,39 +81,29 @@ def load_unit(call: Call, x: View, address: int, n: int, to: Rows, depth: int, s
 
 
 @jit
-def load_state(call: Call, x: View, address: int, width: int, to: Rows, depth: int, pitch: int) -> None:
-    """`width` columns of a state, as panels that are `pitch` rows apart."""
-    for p in range((width + LANES - 1) // LANES):
-        if call.transposed:
-            load_transposed(
-                x, address + p * LANES * x.row, min(LANES, width - p * LANES), call.keys, to + p * pitch, depth
-            )
-        else:
-            clear(to + p * pitch + call.keys, depth - call.keys)
-    if not call.transposed:
-        read_matrix(x, address, call.keys, width, to, 1, pitch)
+def load_states(call: Call, x: View, task: Task, to: Rows, pitch: int) -> None:
+    """A task's columns of each of its heads, as panels that start `pitch` rows apart."""
+    out_of_line()
+    for m in range(call.members):
+        for r in range(0, call.keys, LANES):
+            address, tiles = locate(x, task.slot, task.head + m, r, task.column), to + (m * task.panels * pitch + r)
+            read_tiles(x, address, min(LANES, call.keys - r), task.width, tiles, pitch, False)
 
 
 @jit
-def store_state(call: Call, x: View, address: int, width: int, panels: Rows, depth: int, pitch: int) -> None:
-    """The reverse of `load_state`. It spoils the panels."""
-    if not call.transposed:
-        write_matrix(x, address, call.keys, width, panels, 1, pitch)
-        return
-    for p in range((width + LANES - 1) // LANES):
-        panel = panels + p * pitch
-        transpose_tiles(panel, panel, depth)
-        write_matrix(x, address + p * LANES * x.row, min(LANES, width - p * LANES), call.keys, panel, 1, LANES)
-
-
-@jit
-def locate_state(call: Call, x: View, slot: int, head: int, column: int) -> int:
-    return x.address + slot * x.batch + head * x.head + column * (x.row if call.transposed else x.column)
+def store_states(call: Call, x: View, task: Task, panels: Rows, pitch: int) -> None:
+    """The reverse of `load_states`."""
+    out_of_line()
+    for m in range(call.members if x.address else 0):
+        for r in range(0, call.keys, LANES):
+            address, tiles = locate(x, task.slot, task.head + m, r, task.column), panels + (m * task.panels * pitch + r)
+            write_tiles(x, address, min(LANES, call.keys - r), task.width, tiles, pitch, False)
 
 
 @jit
 def load_gates(call: Call, w: Rows, batch: int, head: int, token: int, n: int) -> None:
     """Fill GATE and BETA, and for a raw gate RAW = g + dt_bias and RATE = -exp(A_log). Later gates are 0."""
+    out_of_line()
     read_matrix(call.g, locate(call.g, batch, head, 0, token), 1, n, w + GATE, 1, 1)
     read_matrix(call.beta, locate(call.beta, batch, head, 0, token), 1, n, w + BETA, 1, 1)
     if call.A_log.address:
@@ -142,18 +123,20 @@ def decay_parts(g: float) -> tuple[float32, float32]:
 
 @jit
 def prepare_head(call: Call, w: Rows, batch: int, head: int, token: int, n: int) -> tuple[float32, float32]:
-    """Fill the gates, DECAY, SINCE, UNTIL, SOLVE and MIX, and return the parts of the whole chunk's decay.
+    """Fill the vectors, DECAY, SOLVE and MIX, and return the parts of the whole chunk's decay.
 
     Decays are products of each token's own: a difference of running sums fails after strong decay.
     """
+    out_of_line()
     load_gates(call, w, batch, head, token, n)
     w[STEP] = exp(w[GATE])
     row, since = splat(0), float32(1)
-    for i in range(n):
+    for i in range(CHUNK):
         since *= w[STEP, i]
         row = where_below(lane_numbers(), i, row * w[STEP, i], where_below(lane_numbers(), i + 1, splat(1), splat(0)))
-        w[SINCE, i], w[DECAY + i], w[SOLVE + i], w[MIX + i] = since, row, row * w[GRAM + i], row * w[SCORES + i]
-    w[UNTIL] = row
+        weights = row * w[BETA]
+        w[SINCE, i], w[DECAY + i], w[SOLVE + i], w[MIX + i] = since, row, weights * w[GRAM + i], weights * w[SCORES + i]
+    w[UNTIL], w[WRITES] = row, weights
     return decay_parts(total(w[GATE]))
 
 
@@ -161,15 +144,13 @@ def prepare_head(call: Call, w: Rows, batch: int, head: int, token: int, n: int)
 def advance(
     w: Rows, keys: Rows, depth: int, n: int, old: Rows, new: Rows, y: Rows, keep: float32, change: float32
 ) -> None:
-    """Take one panel of the state through the chunk. The tile y changes from V to Y, and WRITES gets U."""
-    u, spare = w + WRITES, w + SPARE
-    contract(spare, keys, old, depth, n)
+    """Take one panel of the state through the chunk. The tile y changes from V to Y."""
+    out_of_line()
+    spare = w + SPARE
+    multiply(spare, keys, old, depth, n)
     for i in range(n):
-        x = y[i] - w[SINCE, i] * spare[i]
-        for j in range(i):
-            x -= w[SOLVE + i, j] * u[j]
-        y[i] = x
-        x *= w[BETA, i]
-        u[i], spare[i] = x, w[UNTIL, i] * x
-    for r in range(0, depth, CHUNK):
-        decay_and_add_product(new + r, old + r, keep, change, keys + r, spare, n)
+        y[i] -= w[SINCE, i] * spare[i]
+    solve_lower(y, w + SOLVE)
+    for i in range(n):
+        spare[i] = w[WRITES, i] * y[i]
+    update(new, old, keep, change, keys, spare, depth, n)

@@ -1,19 +1,42 @@
-"""The token-by-token kernel, for the recurrent form and decode. A task takes a slice of V of one value head.
+"""The token-by-token kernel, for the recurrent form and decode. A task takes a slice of V of some value heads.
 
 The state keeps its order in memory. Where it is float32 with dense rows, a step reads and writes it where it lies;
-any other goes through the workspace.
+any other goes through the workspace. A step reads the state once for both S^T k and S^T q, and then updates it:
+
+    u = beta (v - exp(g) S^T k)      o = exp(g) S^T q + (q . k) u      S <- exp(g) S + k u^T
 """
 
 import math
+from typing import NamedTuple
 
-from deltaflux.ops.delta_rule.cpu.call import Call, Split, share
-from deltaflux.ops.delta_rule.cpu.chunks import BETA, CHUNK, FIXED, GATE, clear, decay_parts, load_gates, locate_state
+from numpy import float32
+
+from deltaflux.ops.delta_rule.cpu.call import Call, Split, find_task
+from deltaflux.ops.delta_rule.cpu.chunks import BETA, CHUNK, FIXED, GATE, decay_parts, load_gates
 from deltaflux.runtime.cpu.kernel import Kernel
-from deltaflux.runtime.cpu.sequences import sequence
-from deltaflux.runtime.cpu.vectors import LANES, Rows, jit, rows_at, splat, total, vectors
-from deltaflux.runtime.cpu.views import FLOAT32, View, locate, read_matrix, write_matrix
+from deltaflux.runtime.cpu.panels import clear
+from deltaflux.runtime.cpu.vectors import LANES, Rows, address_of, jit, out_of_line, rows_at, splat, total, vectors
+from deltaflux.runtime.cpu.views import (
+    FLOAT32,
+    View,
+    locate,
+    prefetch,
+    read_matrix,
+    read_strided,
+    write_matrix,
+    write_strided,
+)
 
 _BYTES = 4 * LANES
+
+
+class _State(NamedTuple):
+    old: Rows
+    old_pitch: int
+    new: Rows
+    new_pitch: int
+    height: int  # A multiple of 4.
+    width: int  # In vectors.
 
 
 def workspace(call: Call, split: Split) -> int:
@@ -21,8 +44,8 @@ def workspace(call: Call, split: Split) -> int:
 
 
 @jit
-def _lies_ready(x: View, height: int, width: int) -> bool:
-    return x.dtype == FLOAT32 and x.column == 4 and x.row % _BYTES == 0 and height % 4 == 0 and width % LANES == 0
+def _in_place(x: View, pitch: int, stride: int, height: int, width: int) -> bool:
+    return x.dtype == FLOAT32 and stride == 4 and pitch % _BYTES == 0 and height % 4 == 0 and width % LANES == 0
 
 
 @jit
@@ -35,128 +58,127 @@ def _inner(x: Rows, y: Rows, count: int) -> float:
 
 @jit
 def _load_unit(call: Call, x: View, address: int, to: Rows, scale: float) -> None:
+    out_of_line()
     read_matrix(x, address, 1, call.keys, to, 1, 1)
-    count = vectors(call.keys)
     if call.normalize:
-        scale /= math.sqrt(_inner(to, to, count) + 1e-6)
-    for c in range(count):
+        scale /= math.sqrt(_inner(to, to, vectors(call.keys)) + 1e-6)
+    for c in range(vectors(call.keys)):
         to[c] *= scale
 
 
 @jit
-def _step_by_keys(
-    old: Rows,
-    old_pitch: int,
-    new: Rows,
-    pitch: int,
-    height: int,
-    count: int,
-    q: Rows,
-    k: Rows,
-    u: Rows,
-    o: Rows,
-    g: float,
-    beta: float,
-) -> None:
-    """Rows go along K, four at a time. `u` comes as v. `o` has room for twice its size."""
-    keep, change = decay_parts(g)
-    recalled = o + count
-    clear(o, 2 * count)
-    for r in range(0, height, 4):
-        for c in range(count):
-            x, y = recalled[c], o[c]
-            for i in range(4):
-                row = old[(r + i) * old_pitch + c]
-                x, y = x + k[0, r + i] * row, y + q[0, r + i] * row
-            recalled[c], o[c] = x, y
-    score = _inner(q, k, vectors(height))
-    for c in range(count):
-        u[c] = beta * (u[c] - (keep + change) * recalled[c])
-        o[c] = (keep + change) * o[c] + score * u[c]
-    for r in range(height):
-        key = k[0, r]
-        for c in range(count):
-            row = old[r * old_pitch + c]
-            new[r * pitch + c] = keep * row + (change * row + key * u[c])
+def _fetch_ahead(x: Rows) -> None:
+    """Two lines of the next page, where the processor's own prefetching stops."""
+    prefetch(address_of(x) + 4096)
+    prefetch(address_of(x) + 4096 + _BYTES)
 
 
 @jit
-def _step_by_values(
-    old: Rows,
-    old_pitch: int,
-    new: Rows,
-    pitch: int,
-    height: int,
-    count: int,
-    q: Rows,
-    k: Rows,
-    u: Rows,
-    o: Rows,
-    g: float,
-    beta: float,
-) -> None:
-    """Rows go along V, two at a time. `u` comes as v."""
+def _update(state: _State, first: int, end: int, keep: float32, change: float32, down: Rows, across: Rows) -> None:
+    """Decay some rows, and add the outer product of a vector down them and one across them.
+
+    It starts with the last, which are likeliest to be in the first-level cache still.
+    """
+    old, pitch, new, new_pitch, _, width = state
+    for r in range(end - 2, first - 2, -2):
+        a, b = down[0, r], down[0, r + 1]
+        for c in range(width):
+            s0, s1, y = old[r * pitch + c], old[(r + 1) * pitch + c], across[c]
+            if keep == 1:
+                s0, s1 = s0 + (change * s0 + a * y), s1 + (change * s1 + b * y)
+            else:
+                s0, s1 = keep * s0 + a * y, keep * s1 + b * y
+            new[r * new_pitch + c], new[(r + 1) * new_pitch + c] = s0, s1
+
+
+@jit
+def _step_by_keys(state: _State, q: Rows, k: Rows, u: Rows, o: Rows, g: float, beta: float) -> None:
+    """Rows go along K. `u` comes as v, and `o` has room for twice its size."""
+    out_of_line()
+    old, pitch, _, _, height, width = state
     keep, change = decay_parts(g)
-    score = _inner(q, k, count)
+    recalled = o + width
+    clear(o, 2 * width)
     for r in range(0, height, 2):
-        upper, lower = old + r * old_pitch, old + (r + 1) * old_pitch
-        ka = kb = qa = qb = splat(0)
-        for c in range(count):
-            ka, kb, qa, qb = ka + k[c] * upper[c], kb + k[c] * lower[c], qa + q[c] * upper[c], qb + q[c] * lower[c]
-        a, b = beta * (u[0, r] - (keep + change) * total(ka)), beta * (u[0, r + 1] - (keep + change) * total(kb))
-        o[0, r], o[0, r + 1] = (keep + change) * total(qa) + score * a, (keep + change) * total(qb) + score * b
-        for c in range(count):
-            x, y, key = upper[c], lower[c], k[c]
-            new[r * pitch + c] = keep * x + (change * x + a * key)
-            new[(r + 1) * pitch + c] = keep * y + (change * y + b * key)
+        k0, k1, q0, q1 = k[0, r], k[0, r + 1], q[0, r], q[0, r + 1]
+        for c in range(width):
+            s0, s1 = old[r * pitch + c], old[(r + 1) * pitch + c]
+            recalled[c], o[c] = recalled[c] + k0 * s0 + k1 * s1, o[c] + q0 * s0 + q1 * s1
+            _fetch_ahead(old + (r * pitch + 2 * c))
+    score = _inner(q, k, vectors(height))
+    for c in range(width):
+        u[c] = beta * (u[c] - (keep + change) * recalled[c])
+        o[c] = (keep + change) * o[c] + score * u[c]
+    _update(state, 0, height, keep, change, k, u)
+
+
+@jit
+def _step_by_values(state: _State, q: Rows, k: Rows, u: Rows, o: Rows, g: float, beta: float) -> None:
+    """Rows go along V, so a few at a time can be finished while they are in the first-level cache."""
+    out_of_line()
+    old, pitch, _, _, height, width = state
+    keep, change = decay_parts(g)
+    decay, score = keep + change, _inner(q, k, width)
+    for first in range(0, height, 4):
+        for r in range(first, first + 4, 2):
+            k0 = k1 = q0 = q1 = splat(0)
+            for c in range(width):
+                s0, s1 = old[r * pitch + c], old[(r + 1) * pitch + c]
+                k0, k1, q0, q1 = k0 + k[c] * s0, k1 + k[c] * s1, q0 + q[c] * s0, q1 + q[c] * s1
+                _fetch_ahead(old + (r * pitch + 2 * c))
+            u0, u1 = beta * (u[0, r] - decay * total(k0)), beta * (u[0, r + 1] - decay * total(k1))
+            u[0, r], u[0, r + 1] = u0, u1
+            o[0, r], o[0, r + 1] = decay * total(q0) + score * u0, decay * total(q1) + score * u1
+        if first:
+            _update(state, first - 4, first, keep, change, u, k)
+    _update(state, height - 4, height, keep, change, u, k)
 
 
 @jit
 def recurrent(call: Call, index: int, w: Rows) -> None:
-    number, head, _, column, values = share(call, index)
-    batch, start, end, slot = sequence(call.table, number)
-    key_head, depth, panels = head // call.group, vectors(call.keys), vectors(values)
+    out_of_line()
+    batch, start, end, slot, first, _, column, values, panels, _ = find_task(call, index)
     q = w + FIXED
-    k = q + depth
-    u = k + depth
+    k = q + vectors(call.keys)
+    u = k + vectors(call.keys)
     o = u + panels
-    if slot < 0:
-        clear(o, panels)
-        write_matrix(call.o, locate(call.o, batch, head, start, column), end - start, values, o, 0, 1)
-        return
-    source = locate_state(call, call.initial, slot, head, column)
-    target = locate_state(call, call.final, slot, head, column)
-    if start == end and source == target:
-        return
+    staged, initial, final = o + 2 * panels, call.initial, call.final
+    by_values = final.row < final.column if final.address else initial.row < initial.column
+    height, width = (values, call.keys) if by_values else (call.keys, values)
+    old_pitch, old_stride = (initial.column, initial.row) if by_values else (initial.row, initial.column)
+    new_pitch, new_stride = (final.column, final.row) if by_values else (final.row, final.column)
+    reads_in_place = start < end and _in_place(initial, old_pitch, old_stride, height, width)
+    writes_in_place = start < end and _in_place(final, new_pitch, new_stride, height, width)
+    count, padded = vectors(width), (height + 3) // 4 * 4
 
-    height, width = (values, call.keys) if call.transposed else (call.keys, values)
-    count, padded = vectors(width), -(-height // 4) * 4
-    old = new = o + 2 * panels
-    old_pitch = pitch = count
-    if start < end and _lies_ready(call.initial, height, width):
-        old, old_pitch = rows_at(source), call.initial.row // _BYTES
-    else:
-        read_matrix(call.initial, source, height, width, old, count, 1)
-        clear(old + height * count, (padded - height) * count)
-    direct = start < end and _lies_ready(call.final, height, width)
-    if direct:
-        new, pitch = rows_at(target), call.final.row // _BYTES
-
-    for token in range(start, end):
-        lane = (token - start) % CHUNK
-        if lane == 0:
-            load_gates(call, w, batch, head, token, min(CHUNK, end - token))
-        _load_unit(call, call.q, locate(call.q, batch, key_head, token, 0), q, call.scale)
-        _load_unit(call, call.k, locate(call.k, batch, key_head, token, 0), k, 1.0)
-        read_matrix(call.v, locate(call.v, batch, head, token, column), 1, values, u, 1, 1)
-        if call.transposed:
-            _step_by_values(old, old_pitch, new, pitch, padded, count, q, k, u, o, w[GATE, lane], w[BETA, lane])
-        else:
-            _step_by_keys(old, old_pitch, new, pitch, padded, count, q, k, u, o, w[GATE, lane], w[BETA, lane])
-        write_matrix(call.o, locate(call.o, batch, head, token, column), 1, values, o, 1, 1)
-        old, old_pitch = new, pitch
-    if call.final.address and not direct:
-        write_matrix(call.final, target, height, width, new, count, 1)
+    for head in range(first, first + call.members):
+        source, target = locate(initial, slot, head, 0, column), locate(final, slot, head, 0, column)
+        if slot < 0 or (start == end and source == target):
+            clear(o, panels)
+            write_matrix(call.o, locate(call.o, batch, head, start, column), end - start, values, o, 0, 1)
+            continue
+        if not reads_in_place:
+            read_strided((source, initial.dtype, old_pitch, old_stride, height, width, count, 1), staged)
+            clear(staged + height * count, (padded - height) * count)
+        old = (rows_at(source), old_pitch // _BYTES) if reads_in_place else (staged, count)
+        new = (rows_at(target), new_pitch // _BYTES) if writes_in_place else (staged, count)
+        for token in range(start, end):
+            lane = (token - start) % CHUNK
+            if lane == 0:
+                load_gates(call, w, batch, head, token, min(CHUNK, end - token))
+            if head == first or head % call.group == 0 or end > start + 1:  # Or they are still loaded.
+                _load_unit(call, call.q, locate(call.q, batch, head // call.group, token, 0), q, call.scale)
+                _load_unit(call, call.k, locate(call.k, batch, head // call.group, token, 0), k, 1.0)
+            read_matrix(call.v, locate(call.v, batch, head, token, column), 1, values, u, 1, 1)
+            state = _State(old[0], old[1], new[0], new[1], padded, count)
+            if by_values:
+                _step_by_values(state, q, k, u, o, w[GATE, lane], w[BETA, lane])
+            else:
+                _step_by_keys(state, q, k, u, o, w[GATE, lane], w[BETA, lane])
+            write_matrix(call.o, locate(call.o, batch, head, token, column), 1, values, o, 1, 1)
+            old = new
+        if not writes_in_place:
+            write_strided((target, final.dtype, new_pitch, new_stride, height, width, count, 1), staged)
 
 
 KERNEL = Kernel(recurrent, Call)
