@@ -253,7 +253,7 @@ def test_the_register_blocking_of_other_processors(features, monkeypatch):
     @numba.njit
     def products(address):
         a = vectors.rows_at(address)
-        tiles.contract(a + 32, a, a + 16, 16, 16)
+        tiles.contract(a + 32, a, a + 16, 16, 16, (address, 0, 0))
         tiles.decay_and_add_product(a + 48, a + 32, 0.5, 0, a, a + 16, 16)
         tiles.add_upper_product(a + 64, a + 48, a, a + 16)
         tiles.solve_lower(a + 64, a)

@@ -1,7 +1,7 @@
 """Move up to 16 rows of a tensor to and from tiles, along whichever of its dimensions is denser."""
 
-from deltaflux.runtime.cpu.tiles import transpose
-from deltaflux.runtime.cpu.vectors import LANES, Rows, jit, out_of_line, splat, vectors
+from deltaflux.runtime.cpu.tiles import RUNS, Fetch, transpose
+from deltaflux.runtime.cpu.vectors import LANES, Rows, address_of, jit, out_of_line, splat, vectors
 from deltaflux.runtime.cpu.views import View, prefetch, read_strided, write_strided
 
 
@@ -67,3 +67,23 @@ def prefetch_tiles(x: View, address: int, height: int, width: int, part: int, pa
             prefetch(address + r * pitch + offset)
             offset += parts * step
         part = part + 1 if part + 1 < parts else 0
+
+
+@jit
+def fetch_tiles(x: View, address: int, width: int, depth: int, part: int, parts: int) -> Fetch:
+    """A share of 16 rows for a product of this depth to fetch, which hides the wait. If it cannot, fetch it now."""
+    out_of_line()
+    if parts * RUNS < LANES or x.row < x.column:
+        prefetch_tiles(x, address, LANES, width, part, parts)
+    elif part * RUNS < LANES:
+        for r in range(LANES if part == 0 else 0):  # Page walks overlap only when they start together.
+            prefetch(address + r * x.row)
+        return address + part * RUNS * x.row, x.row, (width * x.column + depth - 1) // depth
+    return address, 0, 0
+
+
+@jit
+def fetch_rows(x: Rows, count: int, depth: int) -> Fetch:
+    """`count` vectors for a product of this depth to fetch."""
+    pitch = count * 4 * LANES // RUNS
+    return address_of(x), pitch, (pitch + depth - 1) // depth

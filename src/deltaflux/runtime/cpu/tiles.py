@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from deltaflux.runtime.cpu.vectors import (
     FLOAT,
@@ -22,6 +23,11 @@ from deltaflux.runtime.cpu.vectors import (
     rows,
     spread,
 )
+from deltaflux.runtime.cpu.views import emit_prefetch
+
+RUNS = 4
+Fetch = tuple[int, int, int]
+"""Runs of memory to prefetch under a product: the first one's address, their pitch, and the bytes for each step."""
 
 _FUSE = ("contract",)
 _MASK = ir.VectorType(INT32, 8)
@@ -33,11 +39,13 @@ _TRANSPOSE = (
 """Three rounds of interleaving rows that differ in one bit: by elements, by pairs and by halves."""
 
 
-def _bands() -> list[range]:
+def _bands(deep: bool = False) -> list[range]:
     """A band's sums fill half of the registers: 32 of 16 lanes with AVX-512, 16 of 8 with AVX, 32 of 4 with NEON and
-    16 of 4 with SSE. On Zen 3, bands of 5 or 6 rows were 15% slower than these at a depth of 16."""
+    16 of 4 with SSE. On Zen 3, taller bands were 5% faster at a depth of 128, and 15% slower at 16."""
     triple, _, features = machine()
     height = 16 if "+avx512f" in features else 4 if "+avx" in features or not triple.startswith("x86") else 2
+    if deep and height == 4:
+        return [range(6), range(6, 11), range(11, 16)]
     return [range(row, row + height) for row in range(0, LANES, height)]
 
 
@@ -59,10 +67,11 @@ def _weight(builder: Any, a: Value, row: Value, lane: Value) -> Value:
 
 
 def _product(
-    builder: Any, a: Value, transposed: bool, b: Value, depth: Value, height: Value = None
+    builder: Any, a: Value, b: Value, depth: Value, height: Value = None, fetch: Value = None
 ) -> Iterator[dict[int, Value]]:
-    """Emit a loop along a positive depth for each band that starts below `height`, and yield its rows."""
-    for band in _bands():
+    """Emit a loop along a positive depth for each band of a b, and yield its rows. With `height`, it is `contract`."""
+    bands = _bands(deep=height is not None)
+    for number, band in enumerate(bands):
         with builder.if_then(builder.icmp_signed(">", height or INT64(LANES), INT64(band.start))):
             before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
             builder.branch(loop)
@@ -70,8 +79,12 @@ def _product(
             r, *sums = (builder.phi(kind) for kind in [INT64] + [FLOATS] * len(band))
             row = builder.load(row_address(builder, b, r), align=4)
             following = [builder.add(r, INT64(1))]
+            for run in range(number, RUNS if fetch else 0, len(bands)):
+                address, pitch, step = cgutils.unpack_tuple(builder, fetch)
+                start = builder.add(address, builder.mul(pitch, INT64(run)))
+                emit_prefetch(builder, builder.add(start, builder.mul(r, step)))
             for m, x in zip(band, sums, strict=True):
-                weight = _weight(builder, a, r, INT64(m)) if transposed else _weight(builder, a, INT64(m), r)
+                weight = _weight(builder, a, r, INT64(m)) if height else _weight(builder, a, INT64(m), r)
                 following.append(_add_product(builder, weight, row, x))
             for variable, value in zip((r, *sums), following, strict=True):
                 variable.add_incoming(variable.type(None), before)
@@ -81,17 +94,17 @@ def _product(
             yield dict(zip(band, following[1:], strict=True))
 
 
-@primitive(types.none, rows, rows, rows, types.int64, types.int64)
-def contract(builder: Any, to: Value, a: Value, b: Value, depth: Value, height: Value) -> None:
+@primitive(types.none, rows, rows, rows, types.int64, types.int64, types.UniTuple(types.int64, 3))
+def contract(builder: Any, to: Value, a: Value, b: Value, depth: Value, height: Value, fetch: Value) -> None:
     """The first `height` rows of the tile a^T b, where a and b have `depth` rows. Later rows are left undefined."""
-    for band in _product(builder, a, True, b, depth, height):
+    for band in _product(builder, a, b, depth, height, fetch):
         _set_rows(builder, to, band)
 
 
 @primitive(types.none, rows, rows, rows, types.int64)
 def add_product(builder: Any, to: Value, a: Value, b: Value, depth: Value) -> None:
     """to += a[:, :depth] b[:depth], for tiles."""
-    for band in _product(builder, a, False, b, depth):
+    for band in _product(builder, a, b, depth):
         for m, x in band.items():
             _set_rows(builder, to, {m: builder.fadd(_row(builder, to, m), x)})
 
@@ -103,7 +116,7 @@ def decay_and_add_product(
     """to = (keep + change) old + a[:, :depth] b[:depth], for tiles. Keep is 1 or change is 0. `to` may be `old`."""
     near = builder.fcmp_ordered("==", keep, keep.type(1))
     factor = spread(builder, builder.select(near, change, keep))
-    for band in _product(builder, a, False, b, depth):
+    for band in _product(builder, a, b, depth):
         with builder.if_else(near) as cases:
             for adds_old, case in zip((True, False), cases, strict=True):
                 with case:

@@ -159,11 +159,13 @@ def integer_at(builder: Any, address: Value, index: Value) -> Value:
     return builder.load(builder.gep(builder.inttoptr(address, INT64.as_pointer()), [index]))
 
 
-@primitive(types.none, types.int64)
-def prefetch(builder: Any, address: Value) -> None:
+def emit_prefetch(builder: Any, address: Value) -> None:
     """Start to fetch a line into the second-level cache. Any address is safe."""
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+
+
+prefetch = primitive(types.none, types.int64)(emit_prefetch)
 
 
 @jit

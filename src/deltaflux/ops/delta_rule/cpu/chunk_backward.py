@@ -9,7 +9,7 @@ from deltaflux.ops.delta_rule.cpu.call import Call, Split, Task, find_task
 from deltaflux.ops.delta_rule.cpu.chunks import CHUNK
 from deltaflux.ops.delta_rule.cpu.gradients import KEYS, PANELS, TILES, Backward, backward_chunk
 from deltaflux.runtime.cpu.kernel import Kernel
-from deltaflux.runtime.cpu.panels import prefetch_tiles, read_tiles
+from deltaflux.runtime.cpu.panels import fetch_rows, prefetch_tiles, read_tiles
 from deltaflux.runtime.cpu.vectors import Rows, jit, out_of_line, vectors
 from deltaflux.runtime.cpu.views import locate
 
@@ -32,7 +32,7 @@ def _forward_chunk(call: Call, w: Rows, task: Task, token: int, n: int, old: Row
     batch, _, _, _, first, _, column, width, panels, depth = task
     keys, pitch, k = w + PANELS + KEYS * depth, depth + CHUNK, locate(call.k, batch, first // call.group, token, 0)
     chunks.load_unit(call, call.k, k, n, keys, depth, 1.0)
-    chunks.multiply(w + chunks.GRAM, keys, keys, call.keys, n)
+    chunks.multiply(w + chunks.GRAM, keys, keys, call.keys, n, (k, 0, 0))
     for m in range(call.members):
         keep, change = chunks.prepare_head(call, w, batch, first + m, token, n)
         v = locate(call.v, batch, first + m, token, column)
@@ -41,6 +41,9 @@ def _forward_chunk(call: Call, w: Rows, task: Task, token: int, n: int, old: Row
             place = (m * panels + p) * pitch
             prefetch_tiles(call.v, v + CHUNK * call.v.row, n, width, p, panels)
             prefetch_tiles(call.k, k + CHUNK * call.k.row, n, call.keys, m * panels + p, call.members * panels)
+            chunks.multiply(
+                w + chunks.SPARE, keys, old + place, call.keys, n, fetch_rows(new + (place + pitch), pitch, call.keys)
+            )
             chunks.advance(w, keys, depth, n, old + place, new + place, old + place + depth, keep, change)
 
 

@@ -4,19 +4,18 @@ from deltaflux.ops.delta_rule.cpu.call import Call, Split, find_task
 from deltaflux.ops.delta_rule.cpu.chunks import (
     CHUNK,
     FIXED,
-    GRAM,
     MIX,
-    SCORES,
     SINCE,
+    SPARE,
     advance,
+    load_chunk,
     load_states,
-    load_unit,
     multiply,
     prepare_head,
     store_states,
 )
 from deltaflux.runtime.cpu.kernel import Kernel
-from deltaflux.runtime.cpu.panels import prefetch_tiles, read_tiles, write_tiles
+from deltaflux.runtime.cpu.panels import fetch_tiles, read_tiles, write_tiles
 from deltaflux.runtime.cpu.tiles import add_lower_product
 from deltaflux.runtime.cpu.vectors import Rows, jit, out_of_line, vectors
 from deltaflux.runtime.cpu.views import locate
@@ -46,30 +45,31 @@ def chunk_forward(call: Call, index: int, w: Rows) -> None:
     tiles = keys + depth
     states = tiles + panels * CHUNK
     load_states(call, call.initial, task, states, depth)
+    early = (panels + 1) // 2
     for token in range(start, end, CHUNK):
-        n, ahead = min(CHUNK, end - token), min(CHUNK, end - token - CHUNK)
-        q, k = (
-            locate(call.q, batch, first // call.group, token, 0),
-            locate(call.k, batch, first // call.group, token, 0),
-        )
-        load_unit(call, call.q, q, n, queries, depth, call.scale)
-        load_unit(call, call.k, k, n, keys, depth, 1.0)
-        multiply(w + GRAM, keys, keys, call.keys, n)
-        multiply(w + SCORES, queries, keys, call.keys, n)
+        n, key_head = min(CHUNK, end - token), first // call.group
+        q, k = locate(call.q, batch, key_head, token, 0), locate(call.k, batch, key_head, token, 0)
+        load_chunk(call, w, q, k, n, queries, depth)
         for m in range(call.members):
             keep, change = prepare_head(call, w, batch, first + m, token, n)
             v, o = locate(call.v, batch, first + m, token, column), locate(call.o, batch, first + m, token, column)
             read_tiles(call.v, v, n, width, tiles, CHUNK, False)
+            last = m == call.members - 1
+            next_v = v + CHUNK * call.v.row - m * call.v.head if last else v + call.v.head
             for p in range(panels):
-                part, parts = m * panels + p, call.members * panels
-                state, tile = states + part * depth, tiles + p * CHUNK
-                prefetch_tiles(call.v, v + CHUNK * call.v.row, ahead, width, p, panels)
-                multiply(recalled, queries, state, call.keys, n)
-                prefetch_tiles(call.o, o, n, width, p, panels)
+                # The early panels fetch this output and the next values, and a chunk's last fetch the next q and k.
+                one = other = (v, 0, 0)
+                if p < early:
+                    one = fetch_tiles(call.o, o, width, call.keys, p, early)
+                    other = fetch_tiles(call.v, next_v, width, call.keys, p, early)
+                elif last:
+                    one = fetch_tiles(call.q, q + CHUNK * call.q.row, call.keys, call.keys, p - early, panels - early)
+                    other = fetch_tiles(call.k, k + CHUNK * call.k.row, call.keys, call.keys, p - early, panels - early)
+                state, tile = states + (m * panels + p) * depth, tiles + p * CHUNK
+                multiply(recalled, queries, state, call.keys, n, one)
+                multiply(w + SPARE, keys, state, call.keys, n, other)
                 advance(w, keys, depth, n, state, state, tile, keep, change)
-                prefetch_tiles(call.q, q + CHUNK * call.q.row, ahead, call.keys, part, parts)
                 _read_out(w, n, recalled, tile)
-                prefetch_tiles(call.k, k + CHUNK * call.k.row, ahead, call.keys, part, parts)
             write_tiles(call.o, o, n, width, tiles, CHUNK, False)
     store_states(call, call.final, task, states, depth)
 

@@ -15,7 +15,7 @@ from numpy import float32
 
 from deltaflux.ops.delta_rule.cpu.call import Call, Task
 from deltaflux.runtime.cpu.panels import read_tiles, write_tiles
-from deltaflux.runtime.cpu.tiles import contract, decay_and_add_product, solve_lower
+from deltaflux.runtime.cpu.tiles import Fetch, contract, decay_and_add_product, solve_lower
 from deltaflux.runtime.cpu.vectors import (
     LANES,
     Rows,
@@ -53,10 +53,10 @@ def dot(x: Rows, y: Rows, count: int) -> Vector:
 
 
 @jit
-def multiply(to: Rows, a: Rows, b: Rows, depth: int, height: int) -> None:
+def multiply(to: Rows, a: Rows, b: Rows, depth: int, height: int, fetch: Fetch) -> None:
     """The first `height` rows of a^T b."""
     out_of_line()
-    contract(to, a, b, depth, height)
+    contract(to, a, b, depth, height, fetch)
 
 
 @jit
@@ -78,6 +78,17 @@ def load_unit(call: Call, x: View, address: int, n: int, to: Rows, depth: int, s
         for r in range(depth):
             to[r] *= scaled
     return factor
+
+
+@jit
+def load_chunk(call: Call, w: Rows, q: int, k: int, n: int, queries: Rows, depth: int) -> tuple[Vector, Vector]:
+    """Fill Q^T and after it K^T from these addresses, and GRAM and SCORES. Returns the factors of `load_unit`."""
+    keys, nothing = queries + depth, (k, 0, 0)
+    query_factor = load_unit(call, call.q, q, n, queries, depth, call.scale)
+    key_factor = load_unit(call, call.k, k, n, keys, depth, 1.0)
+    multiply(w + GRAM, keys, keys, call.keys, CHUNK, nothing)
+    multiply(w + SCORES, queries, keys, call.keys, CHUNK, nothing)
+    return query_factor, key_factor
 
 
 @jit
@@ -144,10 +155,9 @@ def prepare_head(call: Call, w: Rows, batch: int, head: int, token: int, n: int)
 def advance(
     w: Rows, keys: Rows, depth: int, n: int, old: Rows, new: Rows, y: Rows, keep: float32, change: float32
 ) -> None:
-    """Take one panel of the state through the chunk. The tile y changes from V to Y."""
+    """Take one panel of the state through the chunk, given K S in SPARE. The tile y changes from V to Y."""
     out_of_line()
     spare = w + SPARE
-    multiply(spare, keys, old, depth, n)
     for i in range(n):
         y[i] -= w[SINCE, i] * spare[i]
     solve_lower(y, w + SOLVE)

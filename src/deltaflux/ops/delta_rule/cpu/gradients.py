@@ -17,7 +17,7 @@ from numpy import float32
 from deltaflux.ops.delta_rule.cpu import chunks
 from deltaflux.ops.delta_rule.cpu.call import Call, Task
 from deltaflux.ops.delta_rule.cpu.chunks import BETA, CHUNK, DECAY, GRAM, MIX, SCORES, SINCE, SOLVE, SPARE, UNTIL, dot
-from deltaflux.runtime.cpu.panels import clear, prefetch_tiles, read_tiles, transpose_tile, write_tiles
+from deltaflux.runtime.cpu.panels import clear, fetch_rows, prefetch_tiles, read_tiles, transpose_tile, write_tiles
 from deltaflux.runtime.cpu.tiles import add_product, add_upper_product, solve_upper
 from deltaflux.runtime.cpu.vectors import (
     Rows,
@@ -65,11 +65,10 @@ def _add_products(to: Rows, panel: Rows, tile: Rows, depth: int, count: int) -> 
 
 @jit
 def _retreat(w: Rows, depth: int, n: int, state: Rows, d: Rows, tile: Rows, keep: float32, change: float32) -> None:
-    """Take one panel of D back through the chunk, adding to the head's sums. The tile changes from dO to dV."""
+    """Take one panel of D back, given K D in SPARE, and add to the head's sums. The tile changes from dO to dV."""
     out_of_line()
     panels, y, u, spare, left, right = w + PANELS, state + depth, w + UPDATES, w + SPARE, w + LEFT, w + RIGHT
     queries, keys = panels + QUERIES * depth, panels + KEYS * depth
-    chunks.multiply(spare, keys, d, depth, CHUNK)
     for i in range(CHUNK):
         spare[i] *= w[UNTIL, i]
     add_upper_product(right, spare, w + MIX, tile)
@@ -152,17 +151,14 @@ def _unnormalize(call: Call, x: Rows, dx: Rows, depth: int, factor: Vector, scal
 def backward_chunk(b: Backward, w: Rows, task: Task, token: int, n: int, snapshot: Rows, d: Rows) -> None:
     """In `snapshot` and `d`, each panel is followed by a tile, which in the first holds Y."""
     out_of_line()
-    call = b.call
+    call, pitch = b.call, task.depth + CHUNK
     batch, _, _, _, first, part, column, width, panels, depth = task
     queries, keys, tiles = w + PANELS + QUERIES * depth, w + PANELS + KEYS * depth, w + PANELS + TILES * depth
     dq, dk = w + PANELS + GRAD_QUERIES * depth, w + PANELS + GRAD_KEYS * depth
     q, k = locate(call.q, batch, first // call.group, token, 0), locate(call.k, batch, first // call.group, token, 0)
     place = first // call.members * call.slices + part
     to_dq, to_dk = locate(b.q, batch, place, token, 0), locate(b.k, batch, place, token, 0)
-    query_factor = chunks.load_unit(call, call.q, q, n, queries, depth, call.scale)
-    key_factor = chunks.load_unit(call, call.k, k, n, keys, depth, 1.0)
-    chunks.multiply(w + GRAM, keys, keys, call.keys, CHUNK)
-    chunks.multiply(w + SCORES, queries, keys, call.keys, CHUNK)
+    query_factor, key_factor = chunks.load_chunk(call, w, q, k, n, queries, depth)
     clear(dq, 2 * depth)
     clear(w + SCORE_TOTAL, 2 * CHUNK)
     for m in range(call.members):
@@ -176,11 +172,13 @@ def backward_chunk(b: Backward, w: Rows, task: Task, token: int, n: int, snapsho
         through = splat(0)
         for p in range(panels):
             step, steps = m * panels + p, call.members * panels
-            state, gradient = snapshot + step * (depth + CHUNK), d + step * (depth + CHUNK)
+            state, gradient = snapshot + step * pitch, d + step * pitch
             prefetch_tiles(call.o, do - CHUNK * call.o.row, CHUNK, width, p, panels)
             prefetch_tiles(call.q, q - CHUNK * call.q.row, CHUNK, call.keys, step, steps)
             prefetch_tiles(b.q, to_dq, n, call.keys, step, steps)
             through += dot(state, gradient, depth)
+            following = state + (pitch if step + 1 < steps else pitch - 2 * steps * pitch)
+            chunks.multiply(w + SPARE, keys, gradient, call.keys, CHUNK, fetch_rows(following, pitch, call.keys))
             _retreat(w, depth, n, state, gradient, tiles + p * CHUNK, keep, change)
             prefetch_tiles(b.v, dv, n, width, p, panels)
             prefetch_tiles(call.k, k - CHUNK * call.k.row, CHUNK, call.keys, step, steps)
