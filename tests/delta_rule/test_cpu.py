@@ -70,6 +70,16 @@ def test_gradients_summed_over_tasks(threads, set_threads):
     assert_same_bits(gradients(chunk, inputs), gradients(chunk, inputs))
 
 
+def test_nothing_is_read_from_the_workspace_before_it_is_written(monkeypatch):
+    inputs = replace(PACKED, keys=21, values=35).inputs("cpu")
+    monkeypatch.setattr(kernel, "_KEPT_BYTES", 0)
+    results = []
+    for byte in (0, 255):
+        monkeypatch.setattr(kernel, "_new_memory", lambda size, byte=byte: torch.full((size,), byte, dtype=torch.uint8))
+        results.append((chunk(**inputs), recurrent(**inputs), gradients(chunk, inputs)))
+    assert_same_bits(*results)
+
+
 def test_segments_change_no_bit(monkeypatch, set_threads):
     set_threads(1)
     inputs = replace(PACKED, keys=8, values=24, tokens=600, offsets=(0, 1, 80, 80, 160, 555)).inputs("cpu")

@@ -40,6 +40,7 @@ _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.pl
 # `at::parallel_for` in PyTorch's stable C interface. A pool of our own would compete with PyTorch's, which spins.
 _parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 class Launch(NamedTuple):
@@ -62,10 +63,10 @@ def threads_for(work: int) -> int:
 def use_huge_pages(*tensors: Tensor | None) -> None:
     """Ask Linux for huge pages under new dense tensors, as NumPy does: faulting in small ones can rival a kernel."""
     for x in tensors:
-        if x is not None and x.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux":
+        if x is not None and x.nbytes >= 2 * _HUGE_PAGE and _libc:
             skipped = -x.data_ptr() % mmap.PAGESIZE
             start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
-            ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+            _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def _new_memory(size: int) -> Tensor:
@@ -129,23 +130,31 @@ def _leaves(call: Any) -> Iterator[tuple[str, Any, Any]]:
         yield from [(name, kind, value)] if kind in (View, int, float) else _leaves(value)
 
 
+def _sources(file: str) -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(Path(file).parent.glob("*.py")))
+
+
+_RUNTIME = _sources(__file__)
+
+
 class Kernel:
-    """`fields` is the class of the task's `call`. The first run compiles the task, or loads it from disk."""
+    """`fields` is the class of the task's `call`. The first run compiles the task, or loads it from disk.
+
+    The task may call only functions from its own folder and from this one: edits elsewhere go unnoticed.
+    """
 
     def __init__(self, task: Any, fields: Any) -> None:
         self._task, self._lock = task, threading.Lock()
         self._record = np.dtype([*[(name, np.int64) for name in _HEADER], ("call", _record(fields))], align=True)
         self._compiled: Any = None
-
-    def _compile(self) -> Any:
         # Numba notices edits only in the file of the function that it caches, so the name covers the other files.
         # It covers the processor too, so that unlike machines that share a disk never write the same file.
-        folders = (Path(__file__).parent, Path(self._task.__code__.co_filename).parent)
-        sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+        stamp = _RUNTIME + _sources(task.__code__.co_filename) + repr(machine()).encode()
+        self._name = f"{task.__name__}_{hashlib.sha256(stamp).hexdigest()[:16]}"
+
+    def _compile(self) -> Any:
         work = FunctionType(_work.__code__, globals() | {"_task": self._task})
-        work.__qualname__ = (
-            f"{self._task.__name__}_{hashlib.sha256(sources + repr(machine()).encode()).hexdigest()[:16]}"
-        )
+        work.__qualname__ = self._name
         signature = types.void(types.int64, types.int64, numba.from_dtype(self._record))
         try:
             return numba.cfunc(signature, cache=True, **OPTIONS)(work)
