@@ -1,0 +1,1 @@
+"""The `triton` back end. `plan` gives the order of its kernels."""
