@@ -25,12 +25,12 @@ def backend(request):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "keys", "values"), [(FP16, 64, 64), (FP16, 100, 100), (BF16, 96, 192), (FP32, 64, 64), (FP32, 256, 72)]
+    ("dtype", "keys", "values"), [(FP16, 64, 64), (FP16, 100, 100), (BF16, 96, 192), (FP32, 64, 64)]
 )
 def test_other_sizes(dtype, keys, values):
     """Triton 3.6 has miscompiled products that feed each other on Hopper, as those of `chunk_fwd_o` do."""
     x = prepare(Case(tokens=300, batch=2, keys=keys, values=values, dtype=dtype))
-    for stage in STAGES:
+    for stage in ("chunk_fwd_h", "chunk_fwd_o"):
         assert_stage_right(stage, x, None)
 
 

@@ -89,7 +89,7 @@ def _recall_role(
             until_end = exp(gate.slice(CHUNK, CHUNK).load(_ROWS) - gate.slice(0, CHUNK).load(_ROWS))[:, None]
             if c >= SKIP:
                 v -= multiply(left_operand(slot(ws, c), K, PRECISION), state, c - SKIP, dtype, v)
-            publish(update, v * until_end, PRECISION)
+            publish(update, v * until_end, dtype, PRECISION)
             store(v_new, HEADS * V, V, _later(first, c), head, column, v, dtype)
         new, chunk = c + STAGES, _later(first, c + STAGES)
         if chunk.count > 0:
@@ -128,7 +128,7 @@ def _write_role(
         key, value = indices(KEYS, VALUES, memory_layout(KEYS, VALUES, dtype))
         source, inside = tile_pointers(initial_state, V, V, _state(chain, K), 0, key, column + value)
         s = as_accumulator(gl.load(source, mask=inside, other=0.0), dtype)
-        publish(state, s, PRECISION)
+        publish(state, s, dtype, PRECISION)
     steps = chunks - (final_state is None)
     for c in range(-STAGES, gl.maximum(steps, 0)):
         if c >= 0:
@@ -137,7 +137,7 @@ def _write_role(
             left = left_operand(slot(ks, c).permute((1, 0)), CHUNK, PRECISION)
             keep, change = decay_parts(slot(totals, c).load(_ROWS)[:, None] * LOG2_E)
             s = gl.fma(s, keep, s * change + multiply(left, update, c, dtype, s))
-            publish(state, s, PRECISION)
+            publish(state, s, dtype, PRECISION)
         new, chunk = c + STAGES, _later(first, c + STAGES)
         if new < steps:
             fetch(slot(ks, new), k, PITCHES[0], K, chunk, head // (HEADS // KEY_HEADS), 0)
@@ -220,7 +220,7 @@ def plans(problem: States, outputs: tuple[Tensor, Tensor, Tensor | None], gpu: G
     launches = {}
     for columns in (8, 16, 32, 64):
         if 32 // size <= columns <= widest:
-            stages = 2 if (size, keys, columns) == (4, 128, 32) else 3  # As shared memory allows.
+            stages = 3 if size == 2 else 4 if keys == 64 else 3 if columns < 32 else 2  # As shared memory allows.
             programs = count_programs(problem, columns)
             launches[columns] = Launch(hopper_states, programs, arguments, (*constants, keys, columns, stages), warps=4)
     return launches

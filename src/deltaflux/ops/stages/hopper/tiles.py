@@ -147,7 +147,16 @@ def make_exchange(ROWS: gl.constexpr, COLUMNS: gl.constexpr, PRECISION: gl.const
 
 
 @gluon.jit
-def publish(exchange: Exchange, x: gl.tensor, PRECISION: gl.constexpr) -> None:
+def _transpose_eights(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """Reorder each eight rows as the transpose of a table with ROWS rows."""
+    return x.reshape(x.shape[0] // 8, ROWS, 8 // ROWS, x.shape[1]).permute(0, 2, 1, 3).reshape(x.shape)
+
+
+@gluon.jit
+def publish(exchange: Exchange, x: gl.tensor, dtype: gl.constexpr, PRECISION: gl.constexpr) -> None:
+    """Beside a widened left operand a thread needs rows 2t and 2t + 1, where ldmatrix gives it t and t + 4."""
+    if dtype != exchange.tile.dtype:
+        x = _transpose_eights(x, 4)
     exchange.tile.permute((1, 0)).store(operand(x, PRECISION))
     mbarrier.arrive(exchange.ready.index(0))
 
@@ -159,7 +168,10 @@ def multiply(left: gl.tuple, exchange: Exchange, step: gl.tensor, dtype: gl.cons
     first, second, third = zero, zero, zero
     await_step(exchange.ready, step)
     for i in gl.static_range(len(left)):
-        right = exchange.tile.slice(i * _PIECE, _PIECE, 1).permute((1, 0)).load(_operand_layout(1, dtype))
+        piece = exchange.tile.slice(i * _PIECE, _PIECE, 1).permute((1, 0))
+        right = piece.load(_operand_layout(1, piece.dtype))
+        if dtype != exchange.tile.dtype:
+            right = gl.convert_layout(_transpose_eights(right, 2), _operand_layout(1, dtype), assert_trivial=True)
         if len(left[i]) == 2:
             high, low = split(right)
             first, second = mma_v2(left[i][0], high, first, "tf32"), mma_v2(left[i][0], low, second, "tf32")

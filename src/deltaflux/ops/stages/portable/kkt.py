@@ -1,4 +1,4 @@
-"""`chunk_kkt`. A program multiplies one chunk of one key head once, for all of its value heads."""
+"""`chunk_kkt`. A program takes one chunk of one value head."""
 
 import triton
 import triton.language as tl
@@ -28,37 +28,29 @@ def triton_kkt(
     K: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
-    SHARE: tl.constexpr,
 ) -> None:
-    """SHARE value heads of one key head make a program."""
-    PARTS: tl.constexpr = HEADS // SHARE
-    chunk = locate_chunk(cu_seqlens, tl.program_id(0) // PARTS, sequences, tokens, CHUNK)
+    chunk = locate_chunk(cu_seqlens, tl.program_id(0) // HEADS, sequences, tokens, CHUNK)
     if chunk.count > 0:
-        head, row, column = tl.program_id(0) % PARTS * SHARE, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-        gates = ()
-        for i in tl.static_range(SHARE):
-            gates += ((load_gate(G, HEADS, chunk, head + i), load_gate(beta, HEADS, chunk, head + i)),)
-        gram = tl.zeros([CHUNK, CHUNK], tl.float32)
+        head, row, column = tl.program_id(0) % HEADS, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+        gate, strength = load_gate(G, HEADS, chunk, head), load_gate(beta, HEADS, chunk, head)
+        key_head, gram = head // (HEADS // KEY_HEADS), tl.zeros([CHUNK, CHUNK], tl.float32)
         for first in range(0, K, KEYS):
-            keys = load_tile(k, PITCH, K, chunk, head // (HEADS // KEY_HEADS), row, first + tl.arange(0, KEYS)[None, :])
+            keys = load_tile(k, PITCH, K, chunk, key_head, row, first + tl.arange(0, KEYS)[None, :])
             gram += product(keys, tl.trans(keys), PRECISION)
-        for i in tl.static_range(SHARE):
-            lower = tl.where(
-                row > column, gram * exp(gates[i][0][:, None] - gates[i][0][None, :]) * gates[i][1][:, None], 0.0
-            )
-            pointers, inside = tile_pointers(A, HEADS * CHUNK, CHUNK, chunk, head + i, row, column)
-            tl.store(pointers, lower, mask=inside)
+        lower = tl.where(row > column, gram * exp(gate[:, None] - gate[None, :]) * strength[:, None], 0.0)
+        pointers, inside = tile_pointers(A, HEADS * CHUNK, CHUNK, chunk, head, row, column)
+        tl.store(pointers, lower, mask=inside)
 
 
 def plan(problem: Kkt, outputs: tuple[Tensor], gpu: Gpu, tf32: bool) -> list[Launch]:
     (k, pitch), (batch, tokens, key_heads, keys), heads = rows(problem.k), problem.k.shape, problem.G.shape[2]
-    block, share, warps, stages = (min(padded(keys), 128 // k.element_size()), 1, 2, 3)
+    block = min(padded(keys), 128 // k.element_size())
     launch = Launch(
         triton_kkt,
-        programs=count_blocks(problem.cu_seqlens, batch, tokens, CHUNK.value) * heads // share,
+        programs=count_blocks(problem.cu_seqlens, batch, tokens, CHUNK.value) * heads,
         arguments=(k, problem.beta.contiguous(), problem.G.contiguous(), *outputs, *packing(problem)),
-        constants=(pitch, key_heads, heads, keys, block, choose_precision(gpu, tf32, k), share),
-        warps=warps,
-        stages=stages,
+        constants=(pitch, key_heads, heads, keys, block, choose_precision(gpu, tf32, k)),
+        warps=2,
+        stages=3,
     )
     return guarded(launch, problem, *outputs)
