@@ -49,7 +49,7 @@ def launches(target: str) -> dict[str, Launch]:
     gpu, named = Gpu(amd=target.startswith("gfx"), processors=132), {}
     modules = [importlib.import_module(f"shipped.{module.name}") for module in pkgutil.iter_modules(shipped.__path__)]
     for launch in (launch for module in modules for launch in module.launches(target, gpu)):
-        dtypes = [str(x.dtype)[len("torch.") :] for x in launch.arguments if hasattr(x, "dtype")][:6]
+        dtypes = [str(x.dtype)[len("torch.") :] if x is not None else "-" for x in launch.arguments if x is None or hasattr(x, "dtype")][:8]
         named[f"{launch.kernel.__name__} {'/'.join(dtypes)} {launch.constants}"] = launch
     return named
 

@@ -7,7 +7,7 @@ from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.dispatch import why_unusable
 
 _VARIANTS = ["torch", "cpu", "cpu-recurrent", "triton", "triton-recurrent"]
-_VARIANTS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "hopper-wide")]
+_VARIANTS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "hopper-wide", "hopper-cut")]
 
 
 @pytest.fixture(params=_VARIANTS)
@@ -24,18 +24,23 @@ def backend(variant, monkeypatch):
     monkeypatch.setattr(backends, "recurrent_tokens", lambda *_: 2**31 if variant == "triton-recurrent" else 0)
     if variant == "triton-recurrent" and DEVICE.type == "cpu":
         # The interpreter's time goes by the number of programs.
-        kernels = backends.kernels("recurrent")
+        kernels = backends.kernels("portable.recurrent")
         shipped = kernels.configs
         monkeypatch.setattr(kernels, "configs", lambda problem: [shipped(problem)[0]._replace(values=64)])
-    if variant == "hopper-wide":
-        kernels = backends.kernels(name)
+    if name == "hopper":
+        plan = backends.kernels("hopper.plan")
 
-        def choose_wide(problem, gpu):
-            if kernels.WIDE not in kernels.configs(problem):
+        def schedule(problem, gpu):
+            configs, total = plan.configs(problem), problem.v.shape[0] * problem.v.shape[1]
+            if variant == "hopper-wide" and plan.WIDE not in configs:
                 pytest.skip("the wide configuration is not used for these inputs")
-            return kernels.WIDE
+            if variant != "hopper-cut":
+                return plan.Schedule(plan.WIDE if variant == "hopper-wide" else plan.NARROW)
+            spacing = 128 * (1 + total // 4096)
+            return plan.Schedule(configs[total % len(configs)], (total - 1) // spacing, spacing, 128)
 
-        monkeypatch.setattr(kernels, "choose_config", choose_wide)
+        monkeypatch.setattr(plan, "choose_schedule", schedule)
+        monkeypatch.setattr(plan, "most_cuts", lambda *_: 32 if variant == "hopper-cut" else 0)
     return name
 
 

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 import torch
 
-from deltaflux.ops.delta_rule import backends
+from deltaflux.ops.delta_rule import backends, training
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
@@ -31,9 +31,14 @@ def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
     for backend, call in itertools.product(("hopper", "triton") if target == "sm_90a" else ("triton",), calls):
         problem = make_problem(*call)
         if backends.LIMITS[backend](problem) is None:
-            yield from backends.kernels(backend).plans(problem, *problem.new_outputs(), gpu)
+            problem = problem._replace(backend=backend)
+            outputs, module = problem.new_outputs(), training.saving_kernels(problem, backend)
+            saved = module.new_saved(problem, gpu)
+            yield from backends.plan(problem, backend, outputs, gpu, True)
+            yield from training.plan_forward(module, problem, (*outputs, *saved), gpu, True)
+            yield from training.plan_backward(module, problem, (*outputs, *saved), problem.new_gradients(), gpu, True)
     for keys, v_first, decode in itertools.product((5, 128, 256), (False, True), (False, True)):
         problem = make_problem(torch.bfloat16, keys, keys, True)._replace(state_v_first=v_first)
         if decode:
             problem = problem._replace(form="decode", output_final_state=False, state_indices=torch.tensor([0]))
-        yield from backends.kernels("recurrent").plans(problem, *problem.new_outputs(), gpu)
+        yield from backends.kernels("portable.recurrent").plans(problem, *problem.new_outputs(), gpu)

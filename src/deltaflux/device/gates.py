@@ -45,6 +45,25 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decay_gate_gradients(
+    a: tl.tensor, g: tl.tensor, rate: tl.tensor, bias: tl.tensor, grad_g: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """For g = `decay_gate`: the gradient of a, which sums to that of the bias, and the terms of that of A_log."""
+    return -rate * sigmoid(a + bias) * grad_g, g * grad_g
+
+
+@triton.jit
+def sigmoid_gradient(x: tl.tensor) -> tl.tensor:
+    return sigmoid(x) * sigmoid(-x)
+
+
+@triton.jit
+def is_tiny(beta: tl.tensor) -> tl.tensor:
+    """Whether beta is too small for Z to be recovered from dV = beta Z."""
+    return tl.abs(beta) < 2.0**-30
+
+
+@triton.jit
 def gate_parameters(A_log: tl.tensor, dt_bias: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The rate and the bias of one head or several."""
     rate = 1.0 if A_log is None else tl.exp2(tl.load(A_log + head).to(tl.float32) * LOG2_E)
@@ -97,6 +116,12 @@ def activate_gates(
 def inverse_norm(squares: tl.tensor) -> tl.tensor:
     """The factor that L2-normalises a row, from its sum of squares."""
     return tl.rsqrt(squares + NORM_EPSILON)
+
+
+@triton.jit
+def through_norm(gradient: tl.tensor, x: tl.tensor, along: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """A row's gradient, from the one that holds its `inverse_norm` fixed. `along` is that one's product with x."""
+    return gradient - x * (along * factor * factor)
 
 
 @triton.jit

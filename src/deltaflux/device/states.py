@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from deltaflux.device.rows import Head, dense_head
+
 
 @triton.jit
 def state_pointers(
@@ -18,3 +20,32 @@ def state_pointers(
     value, key = value[:, None], key[None, :]
     offset = value * K + key if V_FIRST else key * V + value
     return states + chain.to(tl.int64) * (K * V) + offset, (value < V) & (key < K)
+
+
+@triton.jit
+def saved_slot(
+    edges: tl.tensor, sequence: tl.tensor, span: tl.tuple, tokens: tl.tensor, boundary: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Where a scan saves its state on reaching the token `boundary` of a sequence, or -1 if it saves none.
+
+    Inner boundaries are BLOCK tokens apart, so their place in the batch numbers them. The first `edges` slots are for
+    the states that the scans start from; when those are zero, there are no such slots.
+    """
+    batch, start, length = span
+    inner = edges + ((batch.to(tl.int64) * tokens + start + boundary) // BLOCK).to(tl.int32)
+    return tl.where((boundary > 0) & (boundary < length), inner, tl.where(edges > 0, sequence, -1))
+
+
+@triton.jit
+def saved_state(
+    states: tl.tensor, slot: tl.tensor, heads: tl.tensor, head: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> Head:
+    """One of the [slots, V, HV, K] saved states, with a row for each value column. Slot -1 has no rows."""
+    return dense_head(states, (V, heads), (slot, 0, tl.where(slot < 0, 0, V)), head, K)
+
+
+@triton.jit
+def bfloat16_parts(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two that add up to x within 2^-17 of its size."""
+    high = x.to(tl.bfloat16)
+    return high, (x - high.to(tl.float32)).to(tl.bfloat16)

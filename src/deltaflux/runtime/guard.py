@@ -34,6 +34,21 @@ def guard_packed(
         n = tl.minimum(index + block * _BLOCK, sequences)
         valid = offsets_are_valid(tl.load(cu_seqlens + n), tl.load(cu_seqlens + tl.minimum(n + 1, sequences)), tokens)
         tl.device_assert(valid, _MESSAGE)
+    zero_spare_rows(cu_seqlens, sequences, tokens, o, o_strides, heads, V)
+
+
+@triton.jit
+def zero_spare_rows(
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    o: tl.tensor,
+    o_strides: tl.tuple,
+    heads: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """`guard_packed` without the assertion."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
     start, end = tl.load(cu_seqlens).to(tl.int64), tl.load(cu_seqlens + sequences).to(tl.int64)
     if offsets_are_valid(start, end, tokens):
         for spare in range(program, start + tokens - end, programs):

@@ -33,6 +33,8 @@ class _Launches(NamedTuple):
             with torch.cuda.device(device):
                 return self.enqueue(tensors, addresses)
         values: list[Any] = [*fixed, *(addresses if device >= 0 else tensors)]
+        if descriptors:
+            torch._C._cuda_setDevice(device)  # Encoding one needs a context, which a new thread lacks until this.
         for number, describe in descriptors:
             values.append(describe(tensors[number]))
         for start, pick in steps:

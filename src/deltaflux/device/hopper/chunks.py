@@ -17,17 +17,16 @@ from deltaflux.runtime.launch import with_aligned_rows
 CHUNK = gl.constexpr(64)
 
 _BOX_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
-_TILE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 class ChunkDescriptor(TensorDescriptor):  # type: ignore[misc]
-    """Boxes of 64 tokens by `width` columns of one head of a 16-bit tensor. D is a multiple of 8."""
+    """Boxes of `height` tokens by `width` columns of one head of a 16-bit tensor. D is a multiple of 8."""
 
-    def __init__(self, x: Tensor, width: int) -> None:
+    def __init__(self, x: Tensor, width: int, height: int = 64) -> None:
         # The base class's checks take longer than the launch, and `with_aligned_rows` ensures what they ask.
         self.base, *strides = with_aligned_rows(x, 8)
         self.dtype, self.shape, self.strides = x.dtype, list(x.shape), [*strides, 1]
-        self.block_shape, self.layout = [1, 64, 1, width], _BOX_LAYOUT
+        self.block_shape, self.layout = [1, height, 1, width], _BOX_LAYOUT
 
     def over(self, x: Tensor | None) -> "ChunkDescriptor":
         """The same descriptor for another tensor with the same layout."""
@@ -45,20 +44,27 @@ class Span(NamedTuple):
 
 
 @gluon.jit
+def chunk_of(step: gl.tensor, length: gl.tensor, REVERSE: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(length, CHUNK) - 1 - step if REVERSE else step
+
+
+@gluon.jit
 def chunk_box(span: Span, chunk: gl.tensor, head: gl.tensor, column: gl.tensor) -> gl.tuple:
     """The coordinates of a chunk in a `ChunkDescriptor`."""
     return span.batch, span.start + chunk * CHUNK, head, column
 
 
-@gluon.jit
-def _rows() -> gl.tensor:
-    return gl.arange(0, CHUNK, gl.SliceLayout(1, _TILE))[:, None]
+@gluon.constexpr_function
+def _row_layout(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def clear_rows(tile: gl.shared_memory_descriptor, count: gl.tensor) -> None:
     """Zero all but the first `count` rows. They belong to another sequence, and may hold NaN."""
-    tile.store(gl.where(_rows() < count, tile.load(_TILE), 0.0))
+    LAYOUT: gl.constexpr = _row_layout(gl.num_warps())
+    row = gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    tile.store(gl.where(row < count, tile.load(LAYOUT), 0.0))
 
 
 @gluon.jit
@@ -66,5 +72,7 @@ def store_rows(
     target: gl.tensor, stride: gl.tensor, tile: gl.shared_memory_descriptor, count: gl.tensor, columns: gl.tensor
 ) -> None:
     """Write the first `count` rows and `columns` columns of a tile to global memory."""
-    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, _TILE))[None, :]
-    gl.store(target + _rows() * stride + column, tile.load(_TILE), mask=(_rows() < count) & (column < columns))
+    LAYOUT: gl.constexpr = _row_layout(gl.num_warps())
+    row = gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    gl.store(target + row * stride + column, tile.load(LAYOUT), mask=(row < count) & (column < columns))

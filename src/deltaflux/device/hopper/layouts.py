@@ -32,9 +32,36 @@ def left_operand(x: gl.tensor, result: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def squares_of(x: gl.tensor) -> gl.tuple:
+    """An accumulator of 64 or 128 columns as one or two SQUAREs. No data moves."""
+    if x.shape[1] == 64:
+        return (x,)
+    else:
+        left, right = gl.split(x.reshape(64, 2, 64).permute(0, 2, 1))
+        return gl.convert_layout(left, SQUARE, assert_trivial=True), gl.convert_layout(right, SQUARE, assert_trivial=True)
+
+
+@gluon.jit
+def widen(x: gl.tensor) -> gl.tensor:
+    """A 16-bit tile in float32. The compiler's own conversion takes three instructions for two bfloat16 values."""
+    if x.dtype == gl.bfloat16:
+        code: gl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, 0xffff0000; }"
+        return gl.inline_asm_elementwise(code, "=r,=r,r", [x], gl.float32, True, 2)
+    else:
+        return x.to(gl.float32)
+
+
+@gluon.jit
 def scale_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
     layout: gl.constexpr = gl.SliceLayout(1, x.type.layout)
     return x * gl.convert_layout(factors, layout, assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def row_squares(tile: gl.shared_memory_descriptor) -> gl.tensor:
+    """Each row's sum of squares. A warp-level product would take fewer instructions, but waits behind every wgmma."""
+    rows = widen(tile.load(accumulator(tile.shape[1])))
+    return gl.convert_layout(gl.sum(rows * rows, 1), ROWS, assert_trivial=True)
 
 
 @gluon.jit
@@ -46,3 +73,13 @@ def upper_triangle(x: gl.tensor) -> gl.tensor:
     """
     row, column = gl.arange(0, 64, ROWS)[:, None], gl.arange(0, 64, COLUMNS)[None, :]
     return gl.where(row - (column & 6) <= (column & 57), x, 0.0)
+
+
+@gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def running_sum(x: gl.tensor) -> gl.tensor:
+    return gl.associative_scan(x, 0, _add)

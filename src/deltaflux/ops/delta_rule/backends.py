@@ -2,28 +2,28 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from operator import methodcaller
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule import generic, generic_decode
 from deltaflux.ops.delta_rule.inputs import check
-from deltaflux.ops.delta_rule.problem import TENSORS, Problem
+from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime import dispatch, replay
-from deltaflux.runtime.devices import describe_gpu
-from deltaflux.runtime.operation import Results
+from deltaflux.runtime.devices import Gpu, describe_gpu
+from deltaflux.runtime.operation import Fields, Results
 from deltaflux.runtime.sequences import check_offsets, check_slots
 
-_KERNELS = {
-    "hopper": "hopper.chunk_forward",
-    "triton": "portable.chunk_forward",
-    "recurrent": "portable.recurrent",
-    "cpu": "cpu.forward",
-    "cpu-backward": "cpu.backward",
-}
+if TYPE_CHECKING:
+    from deltaflux.runtime.launch import Launch
+
+_CHUNKED = {"hopper": "hopper.plan", "triton": "portable.scan"}
+_RECURRENT = "portable.recurrent"
 
 _compiled_kinds: set[tuple[object, ...]] = set()
 
@@ -73,14 +73,8 @@ def uses_kernel(problem: Problem) -> bool:
 
 @functools.cache
 def kernels(name: str) -> ModuleType:
-    """A kernel's module, loaded on first use. Its `plan` gives launches, and its `plans` every alternative."""
-    return importlib.import_module(f"{__package__}.{_KERNELS[name]}")
-
-
-def _candidates(problem: Problem, backend: str) -> tuple[ModuleType, ModuleType]:
-    """The kernels for a short call and for a long one."""
-    long = backend if problem.form == "chunk" else "recurrent"
-    return kernels("hopper" if problem.backend == "hopper" else "recurrent"), kernels(long)
+    """A module of kernels, loaded on first use."""
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 def recurrent_tokens(problem: Problem, backend: str) -> int:
@@ -100,7 +94,36 @@ def run_torch(problem: Problem) -> tuple[Tensor, Tensor | None]:
     return (generic_decode.decode(problem), None) if problem.form == "decode" else generic.chunk_forward(problem)
 
 
-def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+def plan(problem: Problem, backend: str, outputs: Results, gpu: Gpu, every: bool) -> list["Launch"]:
+    """A call without gradients. With `every`, all that any length could launch."""
+    long = _CHUNKED[backend] if problem.form == "chunk" else _RECURRENT
+    short = long if problem.backend == "hopper" else _RECURRENT
+    if every:
+        return [launch for name in {short, long} for launch in kernels(name).plans(problem, *outputs, gpu)]
+    name = short if problem.v.shape[1] <= recurrent_tokens(problem, backend) else long
+    return kernels(name).plan(problem, *outputs, gpu)  # type: ignore[no-any-return]
+
+
+def launch(
+    problem: Problem, planner: Callable[[Gpu, bool], list["Launch"]], inputs: Fields, options: Fields, outputs: Results
+) -> None:
+    """Run GPU kernels. The first call of a kind compiles whatever another length or batch size could choose."""
+    device = problem.v.device
+    dtypes = [x if x is None else x.dtype for x in inputs]
+    kind = (device, problem.k.shape[3], problem.v.shape[3], *dtypes, *options[1:])
+    if kind not in _compiled_kinds:
+        with ThreadPoolExecutor() as threads:
+            [*threads.map(methodcaller("starter", device), planner(describe_gpu(device), True))]
+        _compiled_kinds.add(kind)
+    launches = planner(describe_gpu(device), False)
+    if problem.v.is_cuda or (problem.cu_seqlens is None and problem.state_indices is None):
+        replay.run_and_record(launches, inputs, options, outputs)
+    else:
+        _check_index_values(problem)  # Triton's interpreter has no device assertions, so every call needs this.
+        replay.run_once(launches, problem.v)
+
+
+def run(inputs: Fields, options: Fields) -> tuple[Tensor, Tensor | None]:
     """`inputs` and `options` are the fields of a `Problem`, which a replayed call never needs to build."""
     if results := replay.replay(inputs, options):
         return results  # type: ignore[no-any-return]
@@ -108,40 +131,9 @@ def run(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tens
     problem = check(Problem(*inputs, *options))
     if not uses_kernel(problem):
         return run_torch(problem)
-
     backend, outputs = choose(problem), problem.new_outputs()
     if backend == "cpu":  # Its launches check offsets and slots themselves, so they can be replayed.
-        replay.run_and_record(kernels("cpu").plan(problem, *outputs), inputs, options, outputs)
-        return outputs
-
-    gpu = describe_gpu(problem.v.device)
-    short, long = _candidates(problem, backend)
-    dtypes = [x if x is None else x.dtype for x in problem[:TENSORS]]  # type: ignore[union-attr]
-    kind = (problem.v.device, problem.k.shape[3], problem.v.shape[3], *dtypes, *problem[TENSORS + 1 :])
-    if kind not in _compiled_kinds:
-        # Compile now whatever another length or batch size could choose.
-        for launch in (launch for module in {short, long} for launch in module.plans(problem, *outputs, gpu)):
-            launch.starter(problem.v.device)
-        _compiled_kinds.add(kind)
-    module = short if problem.v.shape[1] <= recurrent_tokens(problem, backend) else long
-    launches = module.plan(problem, *outputs, gpu)
-    if problem.v.is_cuda or (problem.cu_seqlens is None and problem.state_indices is None):
-        replay.run_and_record(launches, inputs, options, outputs)
+        replay.run_and_record(kernels("cpu.forward").plan(problem, *outputs), inputs, options, outputs)
     else:
-        _check_index_values(problem)  # Triton's interpreter has no device assertions, so every call needs this.
-        replay.run_once(launches, problem.v)
+        launch(problem, functools.partial(plan, problem, backend, outputs), inputs, options, outputs)
     return outputs
-
-
-def run_backward(problem: Problem, saved: Sequence[Tensor], upstream: Results) -> list[Tensor]:
-    grad_o, grad_final_state = upstream
-    if choose(problem) != "cpu":
-        from deltaflux.ops.delta_rule.registration import OPERATION
-        from deltaflux.runtime.operation import _recompute
-
-        return _recompute(OPERATION, problem, upstream)
-    if grad_o is None:
-        grad_o = problem.v.new_zeros(()).expand(problem.v.shape)
-    gradients = problem.new_gradients()
-    replay.run_once(kernels("cpu-backward").plan(problem, grad_o, grad_final_state, gradients), problem.v)
-    return [x for x in gradients if x is not None]

@@ -1,11 +1,12 @@
 """The arguments that the GPU kernels of the gated delta rule share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.launch import dense_and_aligned
+from deltaflux.runtime.launch import with_aligned_rows
 
 VARYING = (
     *("g", "beta", "A_log", "dt_bias", "cu_seqlens"),
@@ -13,6 +14,36 @@ VARYING = (
     *("tokens", "heads", "group"),
 )
 """Those of `gate_arguments` whose value or alignment must not be compiled in."""
+STRIDES = tuple(f"{name}_{axis}" for name in "qkv" for axis in ("batch", "token", "head"))
+
+
+class GateParts(NamedTuple):
+    """Terms of dg and dbeta in float32, each [blocks, HV, terms, tokens of a block]."""
+
+    g: Tensor
+    beta: Tensor
+    # With this, dg_t sums `g` from t on and `leaving` before t. And `beta` comes from dV in place of Z, except in the
+    # rows of a tiny beta, where dV still holds Z.
+    leaving: Tensor | None = None
+
+
+def new_states(problem: Problem, initial_state: Tensor | None, block: int, dtype: torch.dtype) -> Tensor:
+    """Room for the states that a scan from `initial_state` saves. Two spare slots keep traced shapes from being 1."""
+    batch, tokens, heads, values = problem.v.shape
+    slots = (0 if initial_state is None else problem.sequences) + batch * tokens // block + 2
+    return problem.v.new_empty(slots, values, heads, problem.k.shape[3], dtype=dtype)
+
+
+def unit_of(x: Tensor) -> int:
+    """The alignment of dense rows, in elements, up to 16 bytes."""
+    return min(x.shape[3] & -x.shape[3], 16 // x.element_size())
+
+
+def strided_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """x and its outer strides, as `device.rows.strided_head` takes them."""
+    unit = unit_of(x)
+    x, batch, token, head = with_aligned_rows(x, unit)
+    return x, batch // unit, token // unit, head // unit
 
 
 def gate_arguments(problem: Problem) -> tuple[Any, ...]:
@@ -24,11 +55,6 @@ def gate_arguments(problem: Problem) -> tuple[Any, ...]:
         *problem.beta.stride(),
         *(tokens, heads, heads // problem.k.shape[2], problem.query_scale),
     )
-
-
-def chunk_arguments(problem: Problem, o: Tensor, final_state: Tensor | None) -> tuple[Any, ...]:
-    """What a chunked kernel takes after q, k and v."""
-    return o, final_state, dense_and_aligned(problem.initial_state), *gate_arguments(problem)
 
 
 def shared_constants(problem: Problem) -> tuple[int, ...]:

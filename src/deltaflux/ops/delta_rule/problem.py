@@ -19,6 +19,27 @@ class Gradients(NamedTuple):
     initial_state: Tensor | None
 
 
+class Scan(NamedTuple):
+    """The tensors of a pass over the sequences.
+
+    The reverse pass has the forward one's shape: it takes dO for v and the final state's gradient for the initial
+    state, and gives the gradients of v and of the initial state.
+    """
+
+    v: Tensor
+    o: Tensor
+    initial_state: Tensor | None
+    final_state: Tensor | None
+    # What training keeps: Y or Z, shaped like v, and states [slots, V, HV, K] numbered by `saved_slot`.
+    solved: Tensor | None = None
+    states: Tensor | None = None
+    reverse: bool = False
+
+    @property
+    def edges(self) -> int:
+        return 0 if self.initial_state is None else self.initial_state.shape[0]
+
+
 class Problem(NamedTuple):
     """The public arguments. Back ends get one that `inputs.check` has passed; strides are the caller's."""
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltaflux.ops.delta_rule import backends
+from deltaflux.ops.delta_rule import backends, training
 from deltaflux.ops.delta_rule.inputs import check
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem
 from deltaflux.runtime.dispatch import is_traced, needs_gradients
@@ -28,7 +28,9 @@ OPERATION = Operation(
     uses_kernel=backends.uses_kernel,
     run=backends.run,
     run_torch=backends.run_torch,
-    run_backward=backends.run_backward,
+    run_backward=training.run_backward,
+    new_saved=training.new_saved,
+    run_saving=training.run_saving,
 )
 run = register(OPERATION)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deltaflux.device.gates import decay_gate, gate_parameters, sigmoid
+from deltaflux.device.gates import decay_gate, decay_gate_gradients, gate_parameters, sigmoid, sigmoid_gradient
 from deltaflux.runtime.launch import Launch, dense_and_aligned, is_aligned
 
 _TILE = 512
@@ -54,10 +54,10 @@ def triton_gates(
     if grad_g is not None:
         grad_g = tl.load(grad_g + place, mask=inside, other=0.0).to(tl.float32)
         sums += block * 2 * HEADS + head
-        tl.store(sums, tl.sum(grad_g * first, 0, keep_dims=True), mask=head < HEADS)
-        first = -rate * sigmoid(a + bias) * grad_g
+        first, terms = decay_gate_gradients(a, first, rate, bias, grad_g)
+        tl.store(sums, tl.sum(terms, 0, keep_dims=True), mask=head < HEADS)
         tl.store(sums + HEADS, tl.sum(first, 0, keep_dims=True), mask=head < HEADS)
-        second *= sigmoid(-b) * tl.load(grad_beta + place, mask=inside).to(tl.float32)
+        second = sigmoid_gradient(b) * tl.load(grad_beta + place, mask=inside).to(tl.float32)
     tl.store(first_out + place, first, mask=inside)
     tl.store(second_out + place, second, mask=inside)
 

@@ -1,4 +1,4 @@
-"""What the roles of the forward kernel share. `chunk_forward` has the equations and the protocol."""
+"""What the roles of the scan kernel share. `kernel` has the protocol."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,6 @@ from triton.experimental.gluon import language as gl
 from deltaflux.device.hopper.chunks import CHUNK
 from deltaflux.device.hopper.layouts import SHARED_TILE, SHARED_VECTOR
 from deltaflux.device.hopper.rings import make_ring
-
-_TILE_STAGES = gl.constexpr(3)
 
 
 class Vectors(NamedTuple):
@@ -25,21 +23,22 @@ class Vectors(NamedTuple):
     overflow: gl.shared_memory_descriptor  # NaN where the inverse overflowed, and zero elsewhere.
     # From the tile role to the scan role, which multiplies by them.
     recall: gl.shared_memory_descriptor  # For S K^T.
-    read: gl.shared_memory_descriptor  # For S Q^T.
+    read: gl.shared_memory_descriptor  # For S Q^T, or in reverse dO.
     write: gl.shared_memory_descriptor  # For Y, on its way to the state.
     mix: gl.shared_memory_descriptor  # For Y, on its way to the output; float16 only.
-    output: gl.shared_memory_descriptor  # For O; float16 only.
+    output: gl.shared_memory_descriptor  # For O in float16, and in reverse for Z on its way to dV.
 
 
 _VECTORS = gl.constexpr(len(Vectors._fields))
 
 
 class Buffers(NamedTuple):
-    """Rings in shared memory, indexed by chunk."""
+    """Rings in shared memory, indexed by step."""
 
     q: gl.shared_memory_descriptor
     k: gl.shared_memory_descriptor
     v: gl.tuple  # One ring for each scan role, which overwrites v with the output.
+    staging: gl.tuple  # In training, the tiles through which each scan role saves.
     inverse: gl.shared_memory_descriptor
     scores: gl.shared_memory_descriptor
     vectors: Vectors
@@ -49,19 +48,22 @@ class Buffers(NamedTuple):
 
 
 @gluon.jit
-def allocate_buffers(dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, SCANS: gl.constexpr) -> Buffers:
+def allocate_buffers(dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, TILE_STAGES: gl.constexpr, SCANS: gl.constexpr, SAVING: gl.constexpr) -> Buffers:
     # Every ring is its own allocation: the compiler puts a barrier between accesses to the same one.
-    vectors, values = (), ()
+    vectors, values, staging = (), (), ()
     for _ in gl.static_range(_VECTORS):
         vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], SHARED_VECTOR),)
     for _ in gl.static_range(SCANS):
         values += (gl.allocate_shared_memory(dtype, [STAGES, CHUNK, 64], SHARED_TILE),)
+        if SAVING:
+            staging += (gl.allocate_shared_memory(dtype, [WIDTH // 64, CHUNK, 64], SHARED_TILE),)
     return Buffers(
         gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
         gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
         values,
-        gl.allocate_shared_memory(dtype, [_TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
-        gl.allocate_shared_memory(dtype, [_TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
+        staging,
+        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
+        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
         Vectors(*vectors),
         make_ring(STAGES, 2),
         make_ring(STAGES, 1),

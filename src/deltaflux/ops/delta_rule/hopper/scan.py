@@ -1,117 +1,111 @@
 """The scan role: 64 rows of the transposed state, carried in registers from chunk to chunk."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from deltaflux.device.hopper.chunks import CHUNK, store_rows
-from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, accumulator, left_operand, scale_rows
-from deltaflux.device.hopper.rings import await_step, slot
-from deltaflux.device.states import state_pointers
+from deltaflux.device.hopper.chunks import CHUNK, Span, chunk_of, store_rows
+from deltaflux.device.hopper.compat import barrier
+from deltaflux.device.hopper.flags import await_stores
+from deltaflux.device.hopper.layouts import accumulator
+from deltaflux.device.hopper.rings import slot
+from deltaflux.device.states import bfloat16_parts, state_pointers
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
+from deltaflux.ops.delta_rule.hopper.steps import Saving, forward_step, reverse_step, summary_step
 
 
-@gluon.jit
-def _narrow(x: gl.tensor, least: gl.tensor, dtype: gl.constexpr, result: gl.constexpr) -> gl.tuple:
-    """x as a 16-bit left operand, and the unit that each of its rows is measured in.
+class Ends(NamedTuple):
+    """Where the state of a piece comes from, and where it goes."""
 
-    bfloat16 has float32's range, so its units are 1. For float16 a unit is the power of two that brings the row's
-    largest entry, or `least`, to between 2^14 and 2^15.
-    """
-    unit = gl.full([64], 1.0, gl.float32, ROWS)
-    if dtype == gl.float16:
-        largest = gl.maximum(gl.convert_layout(gl.max(gl.abs(x), 1), ROWS, assert_trivial=True), least)
-        exponent = gl.maximum(largest.to(gl.int32, bitcast=True) >> 23, 27) - 14
-        unit = (exponent << 23).to(gl.float32, bitcast=True)
-        x = scale_rows(x, _reciprocal(unit))
-    return left_operand(x.to(dtype), result), unit
+    initial_state: gl.tensor
+    final_state: gl.tensor
+    carried: gl.tensor
+    maps: gl.tensor
+    chain: gl.tensor  # Its number in the first two.
+    cut: gl.tensor  # And in the other two.
+    opens: gl.tensor  # Whether the scan of the sequence starts with this piece.
+    closes: gl.tensor
 
 
-@gluon.jit
-def _reciprocal(unit: gl.tensor) -> gl.tensor:
-    """1 / unit for a power of two, exactly."""
-    return ((254 << 23) - unit.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+class Outputs(NamedTuple):
+    """For the rows of a short chunk, which TMA cannot store."""
 
-
-@gluon.jit
-def _columns(vectors: gl.shared_memory_descriptor, chunk: gl.tensor) -> gl.tensor:
-    return slot(vectors, chunk).load(COLUMNS)[None, :]
-
-
-@gluon.jit
-def _step(state: gl.tensor, buffers: Buffers, chunk: gl.tensor, PART: gl.constexpr) -> gl.tensor:
-    """Overwrite one chunk of v with its output, and return the next state."""
-    dtype: gl.constexpr = buffers.k.dtype
-    STATE: gl.constexpr = state.type.layout
-    HALF: gl.constexpr = dtype == gl.float16
-    zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
-    q, k = slot(buffers.q, chunk), slot(buffers.k, chunk)
-    vectors = buffers.vectors
-    tile = slot(buffers.v[PART], chunk).permute((1, 0))
-
-    # Y = (V - S K^T e) T. S Q^T follows S K^T, as both at once would not fit the registers of two scan roles.
-    await_step(buffers.ready, chunk)
-    narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
-    recalled = scale_rows(warpgroup_mma(narrow, k.permute((1, 0)), zero, use_acc=False), state_unit)
-    v = tile.load(SQUARE).to(gl.float32)
-    residual, y_unit = _narrow(v + recalled * _columns(vectors.recall, chunk), 0.0, dtype, SQUARE)
-    decay = gl.exp2(slot(vectors.total, chunk).load(ROWS))
-    o = warpgroup_mma(narrow, q.permute((1, 0)), zero, use_acc=False)
-    read = _columns(vectors.read, chunk)
-    y = warpgroup_mma(residual, slot(buffers.inverse, chunk), zero, use_acc=False, is_async=True)
-    o, state = o * read, scale_rows(state, decay)
-    y, residual = warpgroup_mma_wait(0, deps=[y, residual])
-    y = scale_rows(y, y_unit)
-    write = _columns(vectors.write, chunk)
-
-    # O = S Q^T e + Y P and S = S e_last + (Y f beta) K. An accumulator takes the unit of the operand added to it,
-    # and `least` keeps it finite in that unit.
-    least = state_unit * 2.0**-66
-    mixed, o_unit = _narrow(y * _columns(vectors.mix, chunk) if HALF else y, least, dtype, SQUARE)
-    o = scale_rows(o, state_unit * _reciprocal(o_unit))
-    o = warpgroup_mma(mixed, slot(buffers.scores, chunk), o, is_async=True)
-    update, unit = _narrow(y * write, least * decay, dtype, STATE)
-    state = warpgroup_mma(update, k, scale_rows(state, _reciprocal(unit)), is_async=True)
-    o, mixed = warpgroup_mma_wait(1, deps=[o, mixed])
-    if HALF:
-        o = scale_rows(o, o_unit) * _columns(vectors.output, chunk)
-    tile.store(o.to(dtype))
-    state, update = warpgroup_mma_wait(0, deps=[state, update])
-    mbarrier.arrive(slot(buffers.done, chunk))
-    return scale_rows(state, unit)
+    o: gl.tensor
+    y: gl.tensor
+    place: gl.tensor  # Of the head's first row.
+    stride: gl.tensor
 
 
 @gluon.jit
 def scan_role(
     buffers: Buffers,
-    o: gl.tensor,
-    o_stride: gl.tensor,
-    initial_state: gl.tensor,
-    final_state: gl.tensor,
-    length: gl.tensor,
-    chain: gl.tensor,
+    ends: Ends,
+    outputs: Outputs,
+    saving: Saving,
+    span: Span,
     column: gl.tensor,
     K: gl.constexpr,
     V: gl.constexpr,
     V_FIRST: gl.constexpr,
+    REVERSE: gl.constexpr,
     PART: gl.constexpr,
 ) -> None:
-    """Run the 64 value columns from `column + 64 PART` through the sequence, whose head of the output starts at `o`."""
+    """Run the 64 value columns from `column + 64 PART` through a piece."""
     WIDTH: gl.constexpr = buffers.k.shape[2]
     STATE: gl.constexpr = accumulator(WIDTH)
+    SUMMARY: gl.constexpr = outputs.o is None
+    COLUMNS: gl.constexpr = 64 * len(buffers.v)
+    IDENTITY: gl.constexpr = (V + COLUMNS - 1) // COLUMNS * COLUMNS  # The first column of the map.
     column += 64 * PART
+    if REVERSE:
+        gdc_launch_dependents()
     value = column + gl.arange(0, 64, gl.SliceLayout(1, STATE))
     key = gl.arange(0, WIDTH, gl.SliceLayout(0, STATE))
     state = gl.zeros([64, WIDTH], gl.float32, STATE)
-    if initial_state is not None:
-        source, inside = state_pointers(initial_state, chain, value, key, K, V, V_FIRST)
-        state = gl.load(source, mask=inside, other=0.0).to(gl.float32)
-    for chunk in range(gl.cdiv(length, CHUNK)):
-        state = _step(state, buffers, chunk, PART)
-    whole = length // CHUNK
-    if length % CHUNK > 0:
-        rest = o + whole.to(gl.int64) * CHUNK * o_stride + column
-        store_rows(rest, o_stride, slot(buffers.v[PART], whole), length % CHUNK, V - column)
-    if final_state is not None:
-        target, inside = state_pointers(final_state, chain, value, key, K, V, V_FIRST)
-        gl.store(target, state, mask=inside)
+    if ends.opens:
+        if ends.initial_state is not None:
+            source, inside = state_pointers(ends.initial_state, ends.chain, value, key, K, V, V_FIRST)
+            state = gl.load(source, mask=inside, other=0.0).to(gl.float32)
+    elif SUMMARY:
+        state = gl.where(value[:, None] - IDENTITY == key[None, :], 1.0, state)
+    else:
+        gdc_wait()
+        carried, present = state_pointers(ends.carried, ends.cut, value, key, K, V, True)
+        state = gl.load(carried, mask=present, other=0.0)
+
+    whole, rest = span.length // CHUNK, span.length % CHUNK
+    place = outputs.place + whole.to(gl.int64) * CHUNK * outputs.stride + column
+    for step in range(gl.cdiv(span.length, CHUNK)):
+        if REVERSE:
+            tail = (outputs.o + place, outputs.stride, rest, V - column) if not SUMMARY else None
+            state = reverse_step(state, buffers, saving, tail, step, chunk_of(step, span.length, True), column, PART)
+        elif SUMMARY:
+            state = summary_step(state, buffers, step, PART)
+        else:
+            state = forward_step(state, buffers, saving, span, step, column, PART)
+    if not REVERSE and not SUMMARY:  # noqa: SIM102
+        if rest > 0:
+            store_rows(outputs.o + place, outputs.stride, slot(buffers.v[PART], whole), rest, V - column)
+            if saving is not None:
+                store_rows(outputs.y + place, outputs.stride, buffers.staging[PART].index(0), rest, V - column)
+
+    if saving is not None:
+        await_stores(0)
+        barrier()
+        mbarrier.arrive(slot(buffers.done, gl.cdiv(span.length, CHUNK)), pred=REVERSE)  # For the last block's flag.
+
+    if SUMMARY:
+        target, kept = state_pointers(ends.carried, ends.cut, value, key, K, V, True)
+        gl.store(target, state, mask=kept)
+        if ends.maps is not None:
+            target, kept = state_pointers(ends.maps, 2 * ends.cut, value - IDENTITY, key, K, K, True)
+            parts = bfloat16_parts(state)
+            for i in gl.static_range(2):
+                gl.store(target + i * K * K, parts[i], mask=kept & (value[:, None] >= IDENTITY))
+    elif ends.final_state is not None:
+        if ends.closes:
+            target, kept = state_pointers(ends.final_state, ends.chain, value, key, K, V, V_FIRST)
+            gl.store(target, state.to(target.dtype.element_ty), mask=kept)

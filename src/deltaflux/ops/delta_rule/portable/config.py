@@ -1,13 +1,23 @@
-"""Block sizes and precisions of the portable kernels."""
+"""Block sizes and precisions of the portable kernels.
+
+Sizes were measured on an H100, and each fits the 64 KiB of shared memory of the smallest supported GPU. No product has
+64 rows: from there on Triton 3.6 uses wgmma, which it can miscompile when one product feeds another.
+"""
 
 from typing import NamedTuple
 
 import torch
 
+from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.devices import Gpu
+
+BLOCK = 64
+"""Tokens between the states that training saves."""
 
 
 class Config(NamedTuple):
+    """Of the scan."""
+
     chunk: int  # Tokens a step.
     keys: int  # Columns of a block of the state.
     values: int  # Value columns a program.
@@ -15,19 +25,37 @@ class Config(NamedTuple):
     precision: str  # As `device.products` names them.
     inverse_precision: str
     warps: int
+    tile_warps: int = 1  # Of the kernel that prepares the tiles.
 
 
-def choose_config(dtype: torch.dtype, keys: int, gpu: Gpu) -> Config:
-    """Sizes measured on an H100. Each fits the 64 KiB of shared memory of the smallest supported GPU.
+class GradientConfig(NamedTuple):
+    rows: int  # Tokens a program.
+    keys: int  # Columns of a block of dq and dk.
+    values: int  # Value columns a step.
+    precision: str
+    warps: int
+    stages: int
 
-    Chunks and value blocks stay under 64 rows. From there on Triton 3.6 uses wgmma, which it can miscompile when
-    one product feeds another, and short chunks are faster anyway because their inverse is.
-    """
-    # Only some AMD GPUs have TF32, and all of them have float32 products.
+
+def _precisions(dtype: torch.dtype, gpu: Gpu) -> tuple[str, str]:
+    """Of products in general, and of the inverse. Only some AMD GPUs have TF32, and all have float32 products."""
     eleven_bits, exact = ("ieee", "ieee") if gpu.amd else ("tf32", "split")
+    return {torch.float32: (exact, exact), torch.bfloat16: ("bf16", eleven_bits)}.get(dtype, (eleven_bits, eleven_bits))
+
+
+def choose_config(problem: Problem, gpu: Gpu, prepared: bool) -> Config:
+    """Chunks are short where the inverse is on the scan's path, and where accuracy needs it: float32 and short keys."""
+    dtype, keys = problem.v.dtype, problem.k.shape[3]
+    precisions = _precisions(dtype, gpu)
     if dtype == torch.float32:
-        return (
-            Config(16, 64, 16, 1, exact, exact, warps=4) if keys > 128 else Config(16, 64, 16, 2, exact, exact, warps=2)
-        )
-    precision = "bf16" if dtype == torch.bfloat16 else eleven_bits
-    return Config(16, 64, 16 if keys > 128 else 32, 2, precision, eleven_bits, warps=2)
+        return Config(16, 64, 16, 1, *precisions, warps=4) if keys > 128 else Config(16, 64, 16, 2, *precisions, warps=2)
+    if prepared and dtype == torch.bfloat16 and 32 <= keys <= 128:
+        return Config(32, 64, 16, 3, *precisions, warps=2)
+    return Config(16, 64, 16 if keys > 128 else 32, 2, *precisions, warps=2)
+
+
+def choose_gradient_config(problem: Problem, gpu: Gpu) -> GradientConfig:
+    precision, _ = _precisions(problem.v.dtype, gpu)
+    if precision == "bf16":
+        return GradientConfig(16, 128 if problem.k.shape[3] > 64 else 64, 64, precision, warps=4, stages=2)
+    return GradientConfig(16, 64, 32, precision, warps=4, stages=2)

@@ -1,0 +1,55 @@
+"""Flags in global memory, by which a kernel hands TMA's stores to a later kernel that overlaps it.
+
+The later kernel starts only when every program of the earlier one has started, so waiting cannot deadlock.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from deltaflux.device.hopper.compat import barrier
+from deltaflux.device.hopper.scheduling import execute
+
+_THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def await_stores(PENDING: gl.constexpr) -> None:
+    """Wait until all but the last PENDING stores have arrived. `tma.store_wait` waits only until they are read."""
+    gl.static_assert(PENDING <= 2)
+    execute(("cp.async.bulk.wait_group 0;", "cp.async.bulk.wait_group 1;", "cp.async.bulk.wait_group 2;")[PENDING])
+
+
+@gluon.jit
+def lower_flags(flags: gl.tensor, stride: gl.tensor, count: gl.tensor) -> None:
+    """Clear the program's own flags. After this, it may let the later kernel start."""
+    for first in range(0, count, 128):
+        index = first + gl.arange(0, 128, _THREADS)
+        gl.store(flags + index * stride, 0, mask=index < count)
+    execute("fence.acq_rel.gpu;")
+    barrier()
+    gdc_launch_dependents()
+
+
+@gluon.jit
+def raise_flag(flag: gl.tensor) -> None:
+    """For a role of one warp, after `await_stores`."""
+    code: gl.constexpr = "fence.proxy.async.global; bar.warp.sync -1; st.release.gpu.global.b32 [$1], 1;"
+    gl.inline_asm_elementwise(code, "=r,l", [flag], gl.int32, False, 1)
+
+
+@gluon.jit
+def await_flags(flags: gl.tensor, count: gl.tensor) -> None:
+    """Before the TMA loads of what they stand for."""
+    code: gl.constexpr = """{
+        .reg .pred down;
+        poll: ld.acquire.gpu.global.b32 $0, [$1];
+        setp.eq.b32 down, $0, 0;
+        @down nanosleep.u32 200;
+        @down bra poll;
+    }"""
+    for first in range(0, count, 32):
+        index = gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), count - 1)
+        gl.inline_asm_elementwise(code, "=r,l", [flags + index], gl.int32, False, 1)
+    barrier()
+    execute("fence.proxy.async.global;")

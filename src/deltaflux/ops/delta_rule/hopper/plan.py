@@ -1,0 +1,145 @@
+"""Choose how the scan kernel spreads a call over the GPU, and describe its launches."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deltaflux.device.hopper.chunks import ChunkDescriptor
+from deltaflux.device.segments import STEP
+from deltaflux.ops.delta_rule.hopper import compose
+from deltaflux.ops.delta_rule.hopper.kernel import hopper_chunk_scan
+from deltaflux.ops.delta_rule.kernel_arguments import gate_arguments, shared_constants
+from deltaflux.ops.delta_rule.problem import Problem, Scan
+from deltaflux.runtime import guard
+from deltaflux.runtime.devices import Gpu
+from deltaflux.runtime.launch import Launch, dense_and_aligned
+
+
+class Config(NamedTuple):
+    scans: int  # Scan roles, of 64 value columns each.
+    stages: int  # Chunks of q, k and v in shared memory.
+    registers: tuple[int, int]  # Of the second and third warpgroups; the first gets what is left.
+    # Microseconds for a chunk on an H100.
+    cost: float
+    summary_cost: float
+
+
+NARROW = Config(scans=1, stages=4, registers=(144, 144), cost=1.72, summary_cost=1.4)
+WIDE = Config(scans=2, stages=3, registers=(176, 136), cost=2.92, summary_cost=2.3)
+_CUT_COST = 20.0
+"""What cutting costs besides the chunks, in microseconds."""
+_LEAST_SPACING = 256
+_NEVER = 2**31 - 1
+
+
+class Schedule(NamedTuple):
+    """`device.segments` explains the cuts."""
+
+    config: Config
+    cuts: int = 0
+    spacing: int = _NEVER
+    longest: int = _NEVER
+
+
+def configs(problem: Problem) -> tuple[Config, ...]:
+    """Those that some length or batch size can select; the last summarises. float16 lacks the registers for WIDE."""
+    return (NARROW, WIDE) if problem.v.shape[3] > 64 and problem.v.dtype == torch.bfloat16 else (NARROW,)
+
+
+def slices(columns: int, config: Config) -> int:
+    return -(-columns // (64 * config.scans))
+
+
+def _estimate(problem: Problem, config: Config, gpu: Gpu) -> tuple[float, Schedule]:
+    """The time if all sequences are equally long, and the schedule that cuts those that would be slower whole."""
+    batch, tokens, heads, values = problem.v.shape
+    total, programs, summary = batch * tokens, heads * slices(values, config), configs(problem)[-1]
+    whole = -(-problem.sequences * programs // gpu.processors) * total / problem.sequences / 64 * config.cost
+    spacing = max(STEP.value * -(-total // (STEP.value * max(gpu.processors // programs, 1))), _LEAST_SPACING)
+    cuts = (total - 1) // spacing
+    summaries = heads * (cuts * slices(values, summary) + (cuts - 1) * slices(problem.k.shape[3], summary))
+    cut = spacing / 64 * (-(-summaries // gpu.processors) * summary.summary_cost + config.cost) + _CUT_COST
+    longest = math.ceil(64 * cut / config.cost)
+    if tokens <= longest or total > _NEVER // 2:
+        return whole, Schedule(config)
+    return cut if total > longest * problem.sequences else whole, Schedule(config, cuts, spacing, longest)
+
+
+def choose_schedule(problem: Problem, gpu: Gpu) -> Schedule:
+    return min(_estimate(problem, config, gpu) for config in configs(problem))[1]
+
+
+def most_cuts(problem: Problem, gpu: Gpu) -> int:
+    """A bound with no branch on the length, which may be symbolic."""
+    batch, tokens, heads, values = problem.v.shape
+    pieces = gpu.processors // (heads * slices(values, configs(problem)[-1]))
+    return torch.sym_min(max(pieces - 1, 0), batch * tokens // _LEAST_SPACING + 2)
+
+
+def new_maps(problem: Problem, cuts: int) -> Tensor:
+    """Each is stored as its `bfloat16_parts`."""
+    keys = problem.k.shape[3]
+    return problem.v.new_empty(cuts, problem.v.shape[2], 2, keys, keys, dtype=torch.bfloat16)
+
+
+class Workspace(NamedTuple):
+    """The kernel explains these."""
+
+    carried: Tensor
+    maps: Tensor | None
+    flags: Tensor | None = None
+
+
+def _launch(problem: Problem, scan: Scan, schedule: Schedule, workspace: Workspace, summary: bool) -> Launch:
+    (_, _, heads, values), keys = problem.v.shape, problem.k.shape[3]
+    config, width = configs(problem)[-1] if summary else schedule.config, 64 if keys <= 64 else 128
+    o, y, states, final_state = [None if summary else x for x in (scan.o, scan.solved, scan.states, scan.final_state)]
+    descriptors = [
+        None if x is None else ChunkDescriptor(x, columns)
+        for x, columns in ((problem.q, width), (problem.k, width), (scan.v, 64), (o, 64), (y, 64), (states, 64))
+    ]
+    tensors = (o, y, final_state, dense_and_aligned(scan.initial_state), *workspace)
+    parts = slices(values, config) + (0 if workspace.maps is None else slices(keys, config))
+    stages = (config.stages, 3 if states is None else 2)  # Saving takes the room of one stage of T and P.
+    return Launch(
+        hopper_chunk_scan,
+        programs=(schedule.cuts + (0 if summary else problem.sequences)) * heads * parts,
+        arguments=(*descriptors, *tensors, scan.edges, problem.sequences, *schedule[1:], *gate_arguments(problem)),
+        constants=(*shared_constants(problem), config.scans, *stages, config.registers, scan.reverse),
+        warps=4,
+        dependent=True,
+    )
+
+
+def plan_scan(
+    problem: Problem, scan: Scan, schedule: Schedule, maps: Tensor | None = None, flags: Tensor | None = None
+) -> list[Launch]:
+    """A forward scan that cuts fills `maps`, or its own; a reverse one reads them."""
+    (_, _, heads, values), keys = problem.v.shape, problem.k.shape[3]
+    carried = problem.v.new_empty(schedule.cuts, heads, values, keys, dtype=torch.float32)
+    launches = [] if scan.reverse else guard.plan(problem.cu_seqlens, scan.o, overlap=True)
+    scratch: tuple[Tensor, ...] = (carried,)
+    if schedule.cuts:
+        if maps is None:
+            maps = new_maps(problem, schedule.cuts)
+            scratch += (maps,)
+        launches.append(_launch(problem, scan, schedule, Workspace(carried, None if scan.reverse else maps), True))
+        launches.append(compose.plan(problem, carried, maps, schedule.spacing, schedule.longest, scan.reverse))
+    last = _launch(problem, scan, schedule, Workspace(carried, None, flags), False)
+    return [*launches, last._replace(scratch=scratch)]
+
+
+def schedules(problem: Problem, gpu: Gpu, every: bool) -> list[Schedule]:
+    """The call's own. With `every`, stand-ins for all that any length could choose, which are only for compiling."""
+    return [Schedule(config, cuts=1) for config in configs(problem)] if every else [choose_schedule(problem, gpu)]
+
+
+def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu, every: bool = False) -> list[Launch]:
+    scan = Scan(problem.v, o, problem.initial_state, final_state)
+    return [launch for schedule in schedules(problem, gpu, every) for launch in plan_scan(problem, scan, schedule)]
+
+
+plans = partial(plan, every=True)

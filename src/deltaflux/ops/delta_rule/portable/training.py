@@ -1,0 +1,32 @@
+"""The launches of a training step on `triton`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from deltaflux.ops.delta_rule.kernel_arguments import GateParts, new_states
+from deltaflux.ops.delta_rule.portable import gradients, scan
+from deltaflux.ops.delta_rule.portable.config import BLOCK
+from deltaflux.ops.delta_rule.portable.tiles import working_dtype
+from deltaflux.ops.delta_rule.problem import Gradients, Problem, Scan
+from deltaflux.runtime.devices import Gpu
+from deltaflux.runtime.launch import Launch
+
+
+def new_saved(problem: Problem, gpu: Gpu) -> list[Tensor]:
+    """Y and the states."""
+    dtype = working_dtype(problem)
+    return [problem.v.new_empty(problem.v.shape, dtype=dtype), new_states(problem, problem.initial_state, BLOCK, dtype)]
+
+
+def plan_forward(problem: Problem, forward: Scan, saved: Sequence[Tensor], gpu: Gpu, every: bool) -> list[Launch]:
+    return scan.plan_scan(problem, forward, gpu)
+
+
+def plan_backward(
+    problem: Problem, forward: Scan, reverse: Scan, saved: Sequence[Tensor], targets: Gradients, gpu: Gpu, every: bool
+) -> tuple[list[Launch], GateParts]:
+    z, states = new_saved(problem._replace(initial_state=reverse.initial_state), gpu)
+    reverse = reverse._replace(solved=z, states=states)
+    launch, parts = gradients.plan(problem, forward, reverse, targets.q, targets.k, gpu)
+    return [*scan.plan_scan(problem, reverse, gpu), launch._replace(scratch=(*launch.scratch, z, states))], parts

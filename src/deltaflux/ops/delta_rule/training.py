@@ -1,0 +1,101 @@
+"""A call that needs gradients: what its forward pass saves, and its backward pass.
+
+On a GPU the forward scan keeps Y and a state for each block of tokens. The reverse scan gives dV and the gradients of
+those states, after which all blocks are independent.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from deltaflux.ops.delta_rule import backends
+from deltaflux.ops.delta_rule.problem import TENSORS, Gradients, Problem, Scan
+from deltaflux.runtime import replay
+from deltaflux.runtime.devices import Gpu, describe_gpu
+from deltaflux.runtime.operation import Results
+
+if TYPE_CHECKING:
+    from deltaflux.runtime.launch import Launch
+
+
+def saving_kernels(problem: Problem, backend: str) -> ModuleType | None:
+    """The module that plans a training step, or None if nothing is saved but the inputs.
+
+    What float16 saves needs float32's range, and only the portable kernels multiply such operands.
+    """
+    if backend not in ("hopper", "triton") or problem.form != "chunk":
+        return None
+    hopper = backend == "hopper" and problem.v.dtype == torch.bfloat16
+    return backends.kernels("hopper.training" if hopper else "portable.training")
+
+
+def new_saved(problem: Problem) -> list[Tensor]:
+    module = saving_kernels(problem, backends.choose(problem)) if backends.uses_kernel(problem) else None
+    return [] if module is None else module.new_saved(problem, describe_gpu(problem.v.device))
+
+
+def plan_forward(
+    module: ModuleType, problem: Problem, outputs: Sequence[Tensor | None], gpu: Gpu, every: bool
+) -> list["Launch"]:
+    """`outputs` are the results and then what is saved. With `every`, all that any length could launch."""
+    o, final_state, *saved = outputs
+    scan = Scan(problem.v, o, problem.initial_state, final_state, *saved[:2])
+    return module.plan_forward(problem, scan, saved, gpu, every)
+
+
+def plan_backward(
+    module: ModuleType,
+    problem: Problem,
+    given: Sequence[Tensor | None],
+    outputs: Sequence[Tensor | None],
+    gpu: Gpu,
+    every: bool,
+) -> list["Launch"]:
+    """`given` are the results' gradients and then what was saved. `outputs` are `Gradients`."""
+    grad_o, grad_final_state, *saved = given
+    targets = Gradients._make(outputs)
+    forward = Scan(problem.v, problem.v, problem.initial_state, None, *saved[:2])
+    reverse = Scan(grad_o, targets.v, grad_final_state, targets.initial_state, reverse=True)
+    launches, parts = module.plan_backward(problem, forward, reverse, saved, targets, gpu, every)
+    return [*launches, *backends.kernels("portable.gate_gradients").plan(problem, parts, targets)]
+
+
+def run_saving(problem: Problem) -> tuple[Results, Sequence[Tensor]]:
+    inputs, options = problem[:TENSORS], (*problem[TENSORS:], "saving")
+    if not (outputs := replay.replay(inputs, options)):
+        if not (saved := new_saved(problem)):
+            return backends.run(inputs, problem[TENSORS:]), ()
+        module, outputs = saving_kernels(problem, backends.choose(problem)), (*problem.new_outputs(), *saved)
+        backends.launch(problem, partial(plan_forward, module, problem, outputs), inputs, options, outputs)
+    return outputs[:2], outputs[2:]
+
+
+def run_backward(problem: Problem, saved: Sequence[Tensor], upstream: Results) -> list[Tensor]:
+    grad_o, grad_final_state = upstream
+    if grad_o is None:
+        grad_o = problem.v.new_zeros(()).expand(problem.v.shape)
+    given = (grad_o, grad_final_state, *saved)
+    inputs, options = (*problem[:TENSORS], *given), (*problem[TENSORS:], "backward")
+    if not (gradients := replay.replay(inputs, options)):
+        backend = backends.choose(problem)
+        if backend != "cpu" and problem.form == "recurrent":
+            return _recurrent_backward(problem, grad_o, grad_final_state)
+        gradients = problem.new_gradients()
+        if backend == "cpu":
+            launches = backends.kernels("cpu.backward").plan(problem, grad_o, grad_final_state, gradients)
+            replay.run_once(launches, problem.v)
+        else:
+            plan = partial(plan_backward, saving_kernels(problem, backend), problem, given, gradients)
+            backends.launch(problem, plan, inputs, options, gradients)
+    return [x for x in gradients if x is not None]
+
+
+def _recurrent_backward(problem: Problem, grad_o: Tensor, grad_final_state: Tensor | None) -> list[Tensor]:
+    """The recurrent form works in float32 throughout, and so does this, in chunks."""
+    wide = problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float(), form="chunk")
+    gradients = run_backward(wide, run_saving(wide)[1], (grad_o.float(), grad_final_state))
+    return [*(x.to(problem.v.dtype) for x in gradients[:3]), *gradients[3:]]
