@@ -33,6 +33,9 @@ class Problem(NamedTuple):
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
         return self.x.new_empty(self.x.shape), self.new_state() if self.output_final_state else None
 
+    def new_gradients(self) -> list[Tensor | None]:
+        return [x if x is None else x.new_empty(x.shape) for x in (self.x, self.weight, self.bias, self.state)]
+
 
 class Update(NamedTuple):
     x: Tensor
@@ -42,6 +45,10 @@ class Update(NamedTuple):
     state_indices: Tensor | None
     activation: str | None
     backend: str | None
+
+    @property
+    def sequences(self) -> int:
+        return self.x.shape[0]
 
     @property
     def rows(self) -> Tensor:

@@ -21,6 +21,9 @@ class Problem(NamedTuple):
     def new_outputs(self) -> tuple[Tensor]:
         return (self.x.new_empty(self.x.shape),)
 
+    def new_gradients(self) -> list[Tensor | None]:
+        return [x if x is None else x.new_empty(x.shape) for x in (self.x, self.gate, self.weight)]
+
 
 def check(problem: Problem) -> Problem:
     check_backend(problem.backend)
@@ -37,3 +40,9 @@ def check(problem: Problem) -> Problem:
     if problem.weight is not None:
         check_shape("weight", check_tensor("weight", problem.weight, FLOATS, x.device), "[V]", (x.shape[-1],))
     return problem
+
+
+def as_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x as [tokens, heads, V], and the tensor to pass for it, which is x itself unless that took a copy."""
+    rows = x.reshape(-1, *(x.shape[-2:] if x.dim() > 1 else (1, len(x))))
+    return rows, x if rows.data_ptr() == x.data_ptr() else rows

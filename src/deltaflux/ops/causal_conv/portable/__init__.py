@@ -1,0 +1,1 @@
+"""The `triton` back end of the convolution."""
