@@ -1,5 +1,7 @@
 """How far up a scan goes. Level l merges 2^l tokens into one step with the power M^(2^l) of M = I + delta_t A."""
 
+from functools import lru_cache
+
 # No level is used whose power is larger than these, and the level below it is walked in order instead. So an unstable
 # mode that holds nothing cannot overflow, nor round away the others. The diagonal shows growth in any units.
 LARGEST_DIAGONAL = 16.0
@@ -21,6 +23,7 @@ def choose_levels(tokens: int, step: float, merge: float, square: float, bits: i
     return bits * min(range(max(1, -(-tokens.bit_length() // bits))), key=cost)
 
 
+@lru_cache
 def choose_lift(batch: int, tokens: int, inputs: int, size: int, outputs: int) -> int:
     """How many tokens to treat as one step with wider inputs and outputs. It pays where those are well under N."""
 
