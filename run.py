@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-EXTRAS = {"demo": "", "info": "", "bench": "[plot]", "test": "[test]", "lint": "[plot,lint]"}
+EXTRAS = {"demo": "", "info": "", "bench": "[bench]", "test": "[test]", "lint": "[plot,lint]"}
 TRITONS = ("3.6.0", "3.9.0")
 """The oldest Triton that is supported, and the newest that a torch release pins. Kernels must compile on both."""
 

@@ -62,3 +62,9 @@ def portable_backend(request):
     if reason := why_unusable(request.param, DEVICE):
         pytest.skip(reason)
     return request.param
+
+
+@pytest.fixture
+def _large():
+    yield
+    torch.cuda.empty_cache()

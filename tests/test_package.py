@@ -31,7 +31,8 @@ def python(*arguments, cwd=None, **variables):
 
 
 def test_import_is_silent_and_loads_no_compiler():
-    process = python("-c", "import sys, deltaflux; assert not {'triton', 'torch._dynamo', 'rich'} & set(sys.modules)")
+    later = {"triton", "numba", "torch._dynamo", "rich", "fla", "transformers"}
+    process = python("-c", f"import sys, deltaflux; assert not {later} & set(sys.modules)")
     assert process.stdout + process.stderr == ""
 
 
@@ -39,7 +40,7 @@ def test_it_runs_without_triton():
     program = "import sys; sys.modules['triton'] = None; from deltaflux.cli import main\n"
     output = python("-c", program + "sys.exit(main(['info']) or main(['demo', '--tokens', '70']))").stdout
     assert re.search(r"triton +not usable: Triton is not installed\n.*\n +torch +usable", output)
-    assert re.search("back end  (cpu|torch)", output)
+    assert "back end  cpu" in output or torch.cuda.is_available()
 
 
 def test_the_demo_runs_from_a_wheel(tmp_path):

@@ -10,6 +10,7 @@ import io
 import json
 import pkgutil
 import re
+import time
 from typing import Any
 
 import triton
@@ -49,19 +50,22 @@ def launches(target: str) -> dict[str, Launch]:
     gpu, named = Gpu(amd=target.startswith("gfx"), processors=132), {}
     modules = [importlib.import_module(f"shipped.{module.name}") for module in pkgutil.iter_modules(shipped.__path__)]
     for launch in (launch for module in modules for launch in module.launches(target, gpu)):
-        dtypes = [str(x.dtype)[len("torch.") :] if x is not None else "-" for x in launch.arguments if x is None or hasattr(x, "dtype")][:8]
+        tensors = [x for x in launch.arguments if x is None or hasattr(x, "dtype")][:8]
+        dtypes = ["-" if x is None else str(x.dtype).removeprefix("torch.") for x in tensors]
         named[f"{launch.kernel.__name__} {'/'.join(dtypes)} {launch.constants}"] = launch
     return named
 
 
 def inspect(launch: Launch) -> dict[str, Any]:
     with contextlib.redirect_stdout(io.StringIO()) as output:
+        start = time.perf_counter()
         kernel = launch.compile()
     log, code = output.getvalue(), kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     spills = re.search(r"(\d+) bytes spill stores", log) or re.search(r"private_segment_fixed_size:\s+(\d+)", code)
     if spills is None:
         raise RuntimeError(f"the compiler reported no resources: {log}")
     return {
+        "seconds": round(time.perf_counter() - start, 1),
         "shared_bytes": kernel.metadata.shared,
         "spill_bytes": int(spills[1]),
         "remarks": sorted(set(re.findall(r"\((C\d+)\)", log))),  # Such as C7512: wgmma serialised.

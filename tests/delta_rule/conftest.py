@@ -30,16 +30,18 @@ def backend(variant, monkeypatch):
     if name == "hopper":
         plan = backends.kernels("hopper.plan")
 
-        def schedule(problem, gpu):
+        def schedules(problem, gpu, every):
             configs, total = plan.configs(problem), problem.v.shape[0] * problem.v.shape[1]
             if variant == "hopper-wide" and plan.WIDE not in configs:
                 pytest.skip("the wide configuration is not used for these inputs")
             if variant != "hopper-cut":
-                return plan.Schedule(plan.WIDE if variant == "hopper-wide" else plan.NARROW)
+                return [plan.Schedule(plan.WIDE if variant == "hopper-wide" else plan.NARROW)]
             spacing = 128 * (1 + total // 4096)
-            return plan.Schedule(configs[total % len(configs)], (total - 1) // spacing, spacing, 128)
+            if not 0 < (total - 1) // spacing <= 32 or problem.sequences > 32:
+                pytest.skip("nothing to cut")
+            return [plan.Schedule(configs[total % len(configs)], (total - 1) // spacing, spacing, 128)]
 
-        monkeypatch.setattr(plan, "choose_schedule", schedule)
+        monkeypatch.setattr(plan, "schedules", schedules)
         monkeypatch.setattr(plan, "most_cuts", lambda *_: 32 if variant == "hopper-cut" else 0)
     return name
 

@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.functional import normalize
 
 from cases import BF16, CASES, DEVICE, FP16, FP32, GROWING, TOLERANCE, Case, assert_right, error_of, to
 from deltaflux import reference
 from deltaflux.bench.accuracy import result_error
 from deltaflux.bench.inputs import exact_result
+from similar_keys import one_head, plain_chunked, similar_keys
 
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 
@@ -30,40 +30,12 @@ def test_the_reference_on_a_worked_example():
     assert (o.item(), state.item()) == pytest.approx((90, 3), rel=1e-14)
 
 
-def plain_chunked(inputs, head):
-    """One head's chunked form in float64, with the operands of each product rounded as a kernel must round them."""
-    dtype = inputs["v"].dtype
-
-    def rounded(x):
-        return x.to(dtype).double()
-
-    state, outputs = inputs["initial_state"][0, head].double(), []
-    chunks = (inputs[name][0, :, head].double().split(64) for name in ("q", "k", "v", "g", "beta"))
-    for q, k, v, g, beta in zip(*chunks, strict=True):
-        gate, q = g.cumsum(0)[:, None], q * q.shape[1] ** -0.5
-        decay = (gate - gate.T).exp().tril() * beta
-        inverse = torch.linalg.inv(torch.eye(len(g)) + (decay * (k @ k.T)).tril(-1).half().double())
-        y = rounded(inverse) @ rounded(v - gate.exp() * (k @ rounded(state)))
-        outputs.append(rounded(gate.exp() * (q @ rounded(state)) + rounded(decay * (q @ k.T)) @ rounded(y)))
-        state = gate[-1].exp() * state + k.T @ rounded((gate[-1] - gate).exp() * beta[:, None] * y)
-    return torch.cat(outputs)[None, :, None], state[None, None]
-
-
-def one_head(result, head):
-    return result[0][:, :, head : head + 1].cpu(), result[1][:, head : head + 1].cpu()
-
-
 @each_dtype
 @pytest.mark.parametrize("beta", [0.835, 1, 1.9])
 @pytest.mark.parametrize("cosine", [1, 0.99])
 def test_similar_keys(run, cosine, beta, dtype):
-    def edit(x):
-        x["k"] = normalize(cosine**0.5 * x["k"][:, :1] + (1 - cosine) ** 0.5 * x["k"], dim=-1)
-        x["g"].fill_(-0.001)
-        x["beta"].fill_(beta)
-
     heads = range(16 if DEVICE.type == "cuda" else 1)
-    case = Case(tokens=512, key_heads=len(heads), heads=len(heads), keys=128, values=32, dtype=dtype, edit=edit)
+    case = similar_keys(cosine, beta, dtype, len(heads))
     result, inputs = run(case.inputs()), case.inputs("cpu")
     exact = reference.gated_delta_rule(**inputs)
     ours = torch.tensor([result_error(one_head(result, head), one_head(exact, head)) for head in heads])

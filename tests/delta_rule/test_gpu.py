@@ -29,26 +29,9 @@ from deltaflux.bench.timing import memory
 from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.dispatch import why_unusable
+from large import large
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def _large():
-    yield
-    torch.cuda.empty_cache()
-
-
-def large(test):
-    """Tests that need much memory share one worker, and hand the memory back."""
-    return pytest.mark.xdist_group("large")(pytest.mark.usefixtures("_large")(test))
-
-
-@pytest.fixture
-def kernel(backend):
-    if backend == "torch":
-        pytest.skip("it has no kernels of its own")
-    return backend
 
 
 def assert_equivalent(actual, expected, backend):
@@ -101,9 +84,12 @@ def test_bits_repeat_beside_a_busy_stream(run, backend, shape):
 
 
 @large
-def test_kernels_store_nothing_per_chunk(run, kernel):
-    inputs = make_inputs(Shape(16, 32, (8192,)), "raw", BF16, DEVICE)
-    assert memory(lambda: run(inputs))[1] == 0
+@pytest.mark.parametrize(
+    ("shape", "limit"), [(Shape(16, 32, (8192,)), 0), (Shape(2, 8, (32768,)), 17 * 2**20)], ids=str
+)
+def test_kernels_store_nothing_per_chunk(shape, limit):
+    inputs = make_inputs(shape, "raw", BF16, DEVICE)
+    assert memory(lambda: chunk_gated_delta_rule(**inputs))[1] <= limit
 
 
 @pytest.mark.parametrize("layout", ["v-first", "k-first"])

@@ -23,21 +23,32 @@ def make_problem(dtype: torch.dtype, keys: int, values: int, options: bool, toke
     return Problem(q.to(dtype), q.to(dtype), v.to(dtype), gate, gate.to(dtype), **extras)
 
 
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+# Calls that between them select every configuration, and whether each is also needed for those of training.
+CALLS = {
+    "hopper": [((BF16, 128, 128, True), True), ((FP16, 64, 64, False), False)],
+    "triton": [
+        ((BF16, 128, 128, True), True),
+        ((BF16, 256, 7, False), True),
+        ((FP16, 128, 128, True), True),
+        ((FP16, 256, 128, True), False),
+        ((FP32, 64, 128, False), False),
+        ((FP32, 256, 128, True), True),
+    ],
+}
+
+
 def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
-    """Each dtype with each size of keys and all options; then unaligned sizes, and no options."""
-    dtypes = (torch.bfloat16, torch.float16, torch.float32)
-    calls = [(dtype, keys, 128, True) for dtype, keys in itertools.product(dtypes, (64, 128, 256))]
-    calls += [(torch.bfloat16, 5, 7, True), (torch.bfloat16, 96, 192, True), (torch.bfloat16, 128, 128, False)]
-    for backend, call in itertools.product(("hopper", "triton") if target == "sm_90a" else ("triton",), calls):
-        problem = make_problem(*call)
-        if backends.LIMITS[backend](problem) is None:
-            problem = problem._replace(backend=backend)
+    for backend in ("hopper", "triton") if target == "sm_90a" else ("triton",):
+        for call, trains in CALLS[backend]:
+            problem = make_problem(*call)._replace(backend=backend)
             outputs, module = problem.new_outputs(), training.saving_kernels(problem, backend)
-            saved = module.new_saved(problem, gpu)
             yield from backends.plan(problem, backend, outputs, gpu, True)
-            yield from training.plan_forward(module, problem, (*outputs, *saved), gpu, True)
-            yield from training.plan_backward(module, problem, (*outputs, *saved), problem.new_gradients(), gpu, True)
-    for keys, v_first, decode in itertools.product((5, 128, 256), (False, True), (False, True)):
+            if trains:
+                given = (*outputs, *module.new_saved(problem, gpu))
+                yield from training.plan_forward(module, problem, given, gpu, True)
+                yield from training.plan_backward(module, problem, given, problem.new_gradients(), gpu, True)
+    for keys, v_first, decode in itertools.product((128, 256), (False, True), (False, True)):
         problem = make_problem(torch.bfloat16, keys, keys, True)._replace(state_v_first=v_first)
         if decode:
             problem = problem._replace(form="decode", output_final_state=False, state_indices=torch.tensor([0]))

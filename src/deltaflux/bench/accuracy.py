@@ -5,6 +5,13 @@ from torch import Tensor
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 6e-3}
 """For outputs and states, by the dtype of q, k and v."""
+GRADIENT_TOLERANCE = {
+    torch.float64: (1e-10, 1e-10),
+    torch.float32: (5e-5, 2e-4),
+    torch.float16: (4e-3, 1e-2),
+    torch.bfloat16: (8e-3, 2e-2),
+}
+"""For the gradients of q, k, v and the state, and for those of the gates and their parameters."""
 
 
 def relative_error(actual: Tensor, expected: Tensor, head_axis: int) -> float:

@@ -13,6 +13,7 @@ Result = tuple[Tensor, Tensor | None]
 
 GATES = ("mixed", "slow", "raw")
 """mixed: heads forget over 2 to 4,096 tokens. slow: g near -1e-5. raw: mixed, with gates and norms left to the call."""
+RAGGED = (3011, 17, 1290, 640, 2203, 1, 777, 253)
 
 
 class Shape(NamedTuple):

@@ -28,11 +28,11 @@ def _require_plain(inputs: Inputs) -> None:
         raise NotImplementedError("its prefill takes no raw gates")
 
 
-def fla_prefill(inputs: Inputs) -> Call:
+def fla_prefill(inputs: Inputs) -> "partial[Any]":
     return partial(_fla().chunk_gated_delta_rule, **{**inputs, "cu_seqlens": inputs["cu_seqlens"].long()})
 
 
-def flash_qla_prefill(inputs: Inputs) -> Call:
+def flash_qla_prefill(inputs: Inputs) -> "partial[Any]":
     _require_plain(inputs)
     return partial(importlib.import_module("flash_qla").chunk_gated_delta_rule, **inputs)
 

@@ -1,4 +1,7 @@
 """Layers."""
 
-from deltaflux.nn.gated_delta_net import GatedDeltaNet as GatedDeltaNet
-from deltaflux.nn.gamma_ssm import GammaSSM as GammaSSM
+from deltaflux.nn.cache import GatedDeltaNetCache
+from deltaflux.nn.gamma_ssm import GammaSSM
+from deltaflux.nn.gated_delta_net import GatedDeltaNet
+
+__all__ = ["GammaSSM", "GatedDeltaNet", "GatedDeltaNetCache"]

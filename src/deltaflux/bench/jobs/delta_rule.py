@@ -9,14 +9,22 @@ from torch import Tensor
 from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule
 from deltaflux.bench import peers
 from deltaflux.bench.accuracy import result_error
-from deltaflux.bench.inputs import GATES, Shape, exact_result, make_decode_inputs, make_dense_inputs, make_inputs
+from deltaflux.bench.inputs import (
+    GATES,
+    RAGGED,
+    Shape,
+    exact_result,
+    make_decode_inputs,
+    make_dense_inputs,
+    make_inputs,
+)
 from deltaflux.bench.job import Inputs, Job, Problems
 
 PREFILL_SHAPES = (
     Shape(16, 32, (256,)),
     Shape(16, 32, (2048,)),
     Shape(16, 32, (8192,)),
-    Shape(16, 32, (3011, 17, 1290, 640, 2203, 1, 777, 253)),
+    Shape(16, 32, RAGGED),
     Shape(16, 32, (4096,) * 8),
     Shape(16, 16, (8192,)),
     Shape(16, 48, (16384,)),

@@ -39,17 +39,25 @@ def raise_flag(flag: gl.tensor) -> None:
 
 
 @gluon.jit
-def await_flags(flags: gl.tensor, count: gl.tensor) -> None:
-    """Before the TMA loads of what they stand for."""
+def read_flags(flags: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """The first 32, for `await_flags`. Reading them early hides the latency."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    return gl.load(flags + gl.minimum(gl.arange(0, 32, LAYOUT), count - 1), volatile=True)
+
+
+@gluon.jit
+def await_flags(flags: gl.tensor, count: gl.tensor, seen: gl.tensor) -> None:
+    """Before the TMA loads of what they stand for. Every warp looks at all of them."""
     code: gl.constexpr = """{
-        .reg .pred down;
-        poll: ld.acquire.gpu.global.b32 $0, [$1];
-        setp.eq.b32 down, $0, 0;
-        @down nanosleep.u32 200;
-        @down bra poll;
+        .reg .pred up;
+        setp.ne.b32 up, $2, 0;
+        poll: @!up ld.relaxed.gpu.global.b32 $0, [$1];
+        @!up setp.ne.b32 up, $0, 0;
+        @!up nanosleep.u32 200;
+        @!up bra poll;
     }"""
+    LAYOUT: gl.constexpr = seen.type.layout
     for first in range(0, count, 32):
-        index = gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), count - 1)
-        gl.inline_asm_elementwise(code, "=r,l", [flags + index], gl.int32, False, 1)
-    barrier()
-    execute("fence.proxy.async.global;")
+        index = gl.minimum(first + gl.arange(0, 32, LAYOUT), count - 1)
+        gl.inline_asm_elementwise(code, "=&r,l,r", [flags + index, gl.where(first == 0, seen, 0)], gl.int32, False, 1)
+    execute("bar.warp.sync -1; fence.acquire.gpu; fence.proxy.async.global;")

@@ -38,7 +38,9 @@ def squares_of(x: gl.tensor) -> gl.tuple:
         return (x,)
     else:
         left, right = gl.split(x.reshape(64, 2, 64).permute(0, 2, 1))
-        return gl.convert_layout(left, SQUARE, assert_trivial=True), gl.convert_layout(right, SQUARE, assert_trivial=True)
+        return gl.convert_layout(left, SQUARE, assert_trivial=True), gl.convert_layout(
+            right, SQUARE, assert_trivial=True
+        )
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ those states, after which all blocks are independent.
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,36 +22,35 @@ if TYPE_CHECKING:
     from deltaflux.runtime.launch import Launch
 
 
-def saving_kernels(problem: Problem, backend: str) -> ModuleType | None:
-    """The module that plans a training step, or None if nothing is saved but the inputs.
+def saving_kernels(problem: Problem, backend: str) -> ModuleType:
+    """The module that plans a training step on a GPU.
 
     What float16 saves needs float32's range, and only the portable kernels multiply such operands.
     """
-    if backend not in ("hopper", "triton") or problem.form != "chunk":
-        return None
     hopper = backend == "hopper" and problem.v.dtype == torch.bfloat16
     return backends.kernels("hopper.training" if hopper else "portable.training")
 
 
 def new_saved(problem: Problem) -> list[Tensor]:
-    module = saving_kernels(problem, backends.choose(problem)) if backends.uses_kernel(problem) else None
-    return [] if module is None else module.new_saved(problem, describe_gpu(problem.v.device))
+    """What is kept besides the inputs. The other back ends, and the recurrent form, compute it again."""
+    backend = backends.choose(problem)
+    if backend not in ("hopper", "triton") or problem.form != "chunk":
+        return []
+    return [*saving_kernels(problem, backend).new_saved(problem, describe_gpu(problem.v.device))]
 
 
-def plan_forward(
-    module: ModuleType, problem: Problem, outputs: Sequence[Tensor | None], gpu: Gpu, every: bool
-) -> list["Launch"]:
+def plan_forward(module: ModuleType, problem: Problem, outputs: Sequence[Any], gpu: Gpu, every: bool) -> list["Launch"]:
     """`outputs` are the results and then what is saved. With `every`, all that any length could launch."""
     o, final_state, *saved = outputs
     scan = Scan(problem.v, o, problem.initial_state, final_state, *saved[:2])
-    return module.plan_forward(problem, scan, saved, gpu, every)
+    return [*module.plan_forward(problem, scan, saved, gpu, every)]
 
 
 def plan_backward(
     module: ModuleType,
     problem: Problem,
-    given: Sequence[Tensor | None],
-    outputs: Sequence[Tensor | None],
+    given: Sequence[Any],
+    outputs: Sequence[Any],
     gpu: Gpu,
     every: bool,
 ) -> list["Launch"]:
@@ -67,8 +66,9 @@ def plan_backward(
 def run_saving(problem: Problem) -> tuple[Results, Sequence[Tensor]]:
     inputs, options = problem[:TENSORS], (*problem[TENSORS:], "saving")
     if not (outputs := replay.replay(inputs, options)):
-        if not (saved := new_saved(problem)):
-            return backends.run(inputs, problem[TENSORS:]), ()
+        saved = new_saved(problem)
+        if not saved or not backends.uses_kernel(problem):
+            return backends.run(inputs, problem[TENSORS:]), saved
         module, outputs = saving_kernels(problem, backends.choose(problem)), (*problem.new_outputs(), *saved)
         backends.launch(problem, partial(plan_forward, module, problem, outputs), inputs, options, outputs)
     return outputs[:2], outputs[2:]

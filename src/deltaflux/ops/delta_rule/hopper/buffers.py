@@ -48,7 +48,14 @@ class Buffers(NamedTuple):
 
 
 @gluon.jit
-def allocate_buffers(dtype: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, TILE_STAGES: gl.constexpr, SCANS: gl.constexpr, SAVING: gl.constexpr) -> Buffers:
+def allocate_buffers(
+    dtype: gl.constexpr,
+    WIDTH: gl.constexpr,
+    STAGES: gl.constexpr,
+    TILE_STAGES: gl.constexpr,
+    SCANS: gl.constexpr,
+    SAVING: gl.constexpr,
+) -> Buffers:
     # Every ring is its own allocation: the compiler puts a barrier between accesses to the same one.
     vectors, values, staging = (), (), ()
     for _ in gl.static_range(_VECTORS):

@@ -1,4 +1,4 @@
-"""Turn the summaries of a sequence's pieces into the state at each cut: S <- S M + N, with operands of 16 significant bits."""
+"""Turn the summaries of a sequence's pieces into the state at each cut: S <- S M + N, to 16 significant bits."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,6 @@ from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.launch import Launch
 
 ROWS = tl.constexpr(16)
-WARPS, STAGES = 8, 3
 
 
 @triton.jit(do_not_specialize=("cu_seqlens", "sequences", "spacing", "longest", "tokens", "heads"))
@@ -48,7 +47,9 @@ def hopper_compose(
             ahead = tl.load(source + stride * (K * V), mask=inside, other=0.0)
             for step in range(1, own.count):
                 target, added = source + step * stride * (K * V), ahead
-                ahead = tl.load(tl.where(step + 1 < own.count, target + stride * (K * V), source), mask=inside, other=0.0)
+                ahead = tl.load(
+                    tl.where(step + 1 < own.count, target + stride * (K * V), source), mask=inside, other=0.0
+                )
                 number = 2 * (entry + step * stride + (heads if REVERSE else 0))
                 matrix, present = state_pointers(maps, number, key, key, K, K, not REVERSE)
                 high, low = tl.load(matrix, mask=present, other=0.0), tl.load(matrix + K * K, mask=present, other=0.0)
@@ -66,7 +67,7 @@ def plan(problem: Problem, carried: Tensor, maps: Tensor, spacing: int, longest:
         programs=heads * -(-values // ROWS.value),
         arguments=(carried, maps, offsets, problem.sequences, spacing, longest, tokens, heads),
         constants=(keys, values, 64 if keys <= 64 else 128, reverse),
-        warps=WARPS,
-        stages=STAGES,
+        warps=8,
+        stages=3,
         dependent=True,
     )

@@ -113,7 +113,9 @@ def hopper_chunk_scan(
         fence_async_shared()
 
         span, cut = Span(batch, start, length), unit if SUMMARY else own.first + piece - (1 if REVERSE else 2)
-        ends = Ends(initial_state, final_state, carried, maps, sequence * heads + head, cut * heads + head, opens, closes)
+        ends = Ends(
+            initial_state, final_state, carried, maps, sequence * heads + head, cut * heads + head, opens, closes
+        )
         place = ((batch.to(gl.int64) * tokens + start) * heads + head) * V
         outputs, saving = Outputs(o, y, place, heads * V), None
         if states is not None:
@@ -132,7 +134,10 @@ def hopper_chunk_scan(
                 if SCANS == 2
                 else (tile_role, (buffers, length, scale, 1, 2, L2NORM, REVERSE, SUMMARY)),
                 (tile_role, (buffers, length, scale, 0, 3 - SCANS, L2NORM, REVERSE, SUMMARY)),
-                (copy_role, (buffers, q, k, v, o_chunks, span, head // group, head, column, own_flags, stride, REVERSE)),
+                (
+                    copy_role,
+                    (buffers, q, k, v, o_chunks, span, head // group, head, column, own_flags, stride, REVERSE),
+                ),
                 (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE, REVERSE)),
             ],
             [4, 4, 1, 2],

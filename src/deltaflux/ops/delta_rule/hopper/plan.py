@@ -22,15 +22,14 @@ class Config(NamedTuple):
     scans: int  # Scan roles, of 64 value columns each.
     stages: int  # Chunks of q, k and v in shared memory.
     registers: tuple[int, int]  # Of the second and third warpgroups; the first gets what is left.
-    # Microseconds for a chunk on an H100.
-    cost: float
+    cost: float  # Costs are microseconds on an H100, here for a chunk.
     summary_cost: float
 
 
-NARROW = Config(scans=1, stages=4, registers=(144, 144), cost=1.72, summary_cost=1.4)
+NARROW = Config(scans=1, stages=4, registers=(144, 144), cost=1.72, summary_cost=1.35)
 WIDE = Config(scans=2, stages=3, registers=(176, 136), cost=2.92, summary_cost=2.3)
-_CUT_COST = 20.0
-"""What cutting costs besides the chunks, in microseconds."""
+_CUT_COST = 14.0
+_COMPOSE_COST = 1.6  # For each cut of a sequence.
 _LEAST_SPACING = 256
 _NEVER = 2**31 - 1
 
@@ -54,18 +53,21 @@ def slices(columns: int, config: Config) -> int:
 
 
 def _estimate(problem: Problem, config: Config, gpu: Gpu) -> tuple[float, Schedule]:
-    """The time if all sequences are equally long, and the schedule that cuts those that would be slower whole."""
+    """The time if all sequences are equally long, and a schedule with a piece for each SM."""
     batch, tokens, heads, values = problem.v.shape
     total, programs, summary = batch * tokens, heads * slices(values, config), configs(problem)[-1]
-    whole = -(-problem.sequences * programs // gpu.processors) * total / problem.sequences / 64 * config.cost
+    length = total / problem.sequences
+    whole = -(-problem.sequences * programs // gpu.processors) * length / 64 * config.cost
     spacing = max(STEP.value * -(-total // (STEP.value * max(gpu.processors // programs, 1))), _LEAST_SPACING)
     cuts = (total - 1) // spacing
     summaries = heads * (cuts * slices(values, summary) + (cuts - 1) * slices(problem.k.shape[3], summary))
-    cut = spacing / 64 * (-(-summaries // gpu.processors) * summary.summary_cost + config.cost) + _CUT_COST
+    cut = spacing / 64 * (-(-summaries // gpu.processors) * summary.summary_cost + config.cost)
+    cut += _CUT_COST + cuts * _COMPOSE_COST
     longest = math.ceil(64 * cut / config.cost)
-    if tokens <= longest or total > _NEVER // 2:
+    # The lengths are on the device. Looking for long sequences costs two launches, so it must be likely to find one.
+    if longest >= max(length, tokens / 2) or total > _NEVER // 2:
         return whole, Schedule(config)
-    return cut if total > longest * problem.sequences else whole, Schedule(config, cuts, spacing, longest)
+    return cut if length > longest else whole, Schedule(config, cuts, spacing, longest)
 
 
 def choose_schedule(problem: Problem, gpu: Gpu) -> Schedule:
@@ -75,8 +77,8 @@ def choose_schedule(problem: Problem, gpu: Gpu) -> Schedule:
 def most_cuts(problem: Problem, gpu: Gpu) -> int:
     """A bound with no branch on the length, which may be symbolic."""
     batch, tokens, heads, values = problem.v.shape
-    pieces = gpu.processors // (heads * slices(values, configs(problem)[-1]))
-    return torch.sym_min(max(pieces - 1, 0), batch * tokens // _LEAST_SPACING + 2)
+    lanes = gpu.processors // (heads * slices(values, configs(problem)[-1]))
+    return torch.sym_min(max(lanes - 1, 0), batch * tokens // _LEAST_SPACING + 2)  # type: ignore[return-value]
 
 
 def new_maps(problem: Problem, cuts: int) -> Tensor:
@@ -127,6 +129,7 @@ def plan_scan(
             maps = new_maps(problem, schedule.cuts)
             scratch += (maps,)
         launches.append(_launch(problem, scan, schedule, Workspace(carried, None if scan.reverse else maps), True))
+    if maps is not None and schedule.cuts > 1:
         launches.append(compose.plan(problem, carried, maps, schedule.spacing, schedule.longest, scan.reverse))
     last = _launch(problem, scan, schedule, Workspace(carried, None, flags), False)
     return [*launches, last._replace(scratch=scratch)]
@@ -134,7 +137,7 @@ def plan_scan(
 
 def schedules(problem: Problem, gpu: Gpu, every: bool) -> list[Schedule]:
     """The call's own. With `every`, stand-ins for all that any length could choose, which are only for compiling."""
-    return [Schedule(config, cuts=1) for config in configs(problem)] if every else [choose_schedule(problem, gpu)]
+    return [Schedule(config, cuts=2) for config in configs(problem)] if every else [choose_schedule(problem, gpu)]
 
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu, every: bool = False) -> list[Launch]:

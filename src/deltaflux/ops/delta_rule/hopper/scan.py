@@ -105,7 +105,7 @@ def scan_role(
             parts = bfloat16_parts(state)
             for i in gl.static_range(2):
                 gl.store(target + i * K * K, parts[i], mask=kept & (value[:, None] >= IDENTITY))
-    elif ends.final_state is not None:
+    elif ends.final_state is not None:  # noqa: SIM102
         if ends.closes:
             target, kept = state_pointers(ends.final_state, ends.chain, value, key, K, V, V_FIRST)
             gl.store(target, state.to(target.dtype.element_ty), mask=kept)

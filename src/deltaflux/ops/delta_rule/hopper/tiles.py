@@ -110,7 +110,14 @@ def _prepare(
 
 @gluon.jit
 def tile_role(
-    buffers: Buffers, length: gl.tensor, scale: gl.tensor, FIRST: gl.constexpr, STEP: gl.constexpr, L2NORM: gl.constexpr, REVERSE: gl.constexpr, SUMMARY: gl.constexpr
+    buffers: Buffers,
+    length: gl.tensor,
+    scale: gl.tensor,
+    FIRST: gl.constexpr,
+    STEP: gl.constexpr,
+    L2NORM: gl.constexpr,
+    REVERSE: gl.constexpr,
+    SUMMARY: gl.constexpr,
 ) -> None:
     """Prepare steps FIRST, FIRST + STEP, and so on.
 

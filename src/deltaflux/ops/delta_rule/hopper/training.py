@@ -36,5 +36,5 @@ def plan_backward(
     reverse, schedules = reverse._replace(states=states), plan.schedules(problem, gpu, every)
     flags = states.new_empty(blocks, heads, plan.slices(values, schedules[0].config), dtype=torch.int32)
     scans = [launch for schedule in schedules for launch in plan.plan_scan(problem, reverse, schedule, saved[2], flags)]
-    launch, parts = gradients.plan(problem, forward, reverse, targets[:2], flags)
+    launch, parts = gradients.plan(problem, forward, reverse, targets[:2], flags, gpu)
     return [*scans, launch._replace(scratch=(*launch.scratch, states, flags))], parts

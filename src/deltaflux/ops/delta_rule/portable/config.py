@@ -48,7 +48,9 @@ def choose_config(problem: Problem, gpu: Gpu, prepared: bool) -> Config:
     dtype, keys = problem.v.dtype, problem.k.shape[3]
     precisions = _precisions(dtype, gpu)
     if dtype == torch.float32:
-        return Config(16, 64, 16, 1, *precisions, warps=4) if keys > 128 else Config(16, 64, 16, 2, *precisions, warps=2)
+        return (
+            Config(16, 64, 16, 1, *precisions, warps=4) if keys > 128 else Config(16, 64, 16, 2, *precisions, warps=2)
+        )
     if prepared and dtype == torch.bfloat16 and 32 <= keys <= 128:
         return Config(32, 64, 16, 3, *precisions, warps=2)
     return Config(16, 64, 16 if keys > 128 else 32, 2, *precisions, warps=2)

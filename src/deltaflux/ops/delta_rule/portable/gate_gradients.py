@@ -86,7 +86,10 @@ def triton_gate_gradients(
     decay, strength = activate_gates(gates, a, b, present, A_log is not None, BETA_RANGE)
 
     index += tl.zeros_like(head)
-    dg, dbeta = _sum_parts(g_parts, number, index, G_PARTS, BLOCK), _sum_parts(beta_parts, number, index, BETA_PARTS, BLOCK)
+    dg, dbeta = (
+        _sum_parts(g_parts, number, index, G_PARTS, BLOCK),
+        _sum_parts(beta_parts, number, index, BETA_PARTS, BLOCK),
+    )
     if leaving_parts is not None:
         dg = tl.cumsum(dg, 1, reverse=True) + tl.cumsum(_sum_parts(leaving_parts, number, index - 1, G_PARTS, BLOCK), 1)
         tiny = is_tiny(strength) & present
@@ -141,6 +144,6 @@ def plan(problem: Problem, parts: GateParts, gradients: Gradients) -> list[Launc
         constants=(*sizes, problem.beta_range, block, g_parts, parts.beta.shape[2]),
         warps=4,
     )
-    if shares is None:
+    if shares is None or gradients.A_log is None:
         return [launch]
     return [launch._replace(scratch=(shares,)), sums.plan(shares, gradients.A_log, gradients.dt_bias)]

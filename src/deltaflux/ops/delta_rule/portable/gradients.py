@@ -216,7 +216,9 @@ def triton_chunk_gradients(
         e = tl.where(row > column, e, tl.where(row < column, e_transposed, 0.0))
         e *= -decays.between * strength * own_strength
         for_q, from_k = for_q + f, from_k + e
-        from_q += tl.where(row <= column, f_transposed * (decays.between * own_strength * (query * scale)[None, :]), 0.0)
+        from_q += tl.where(
+            row <= column, f_transposed * (decays.between * own_strength * (query * scale)[None, :]), 0.0
+        )
         # Entry s sums the paths from tokens up to s to later ones, so it belongs to token s + 1.
         crossing = tl.sum(tl.where(row > column, tl.cumsum(f * scores + e * gram, 1), 0.0), 0)
         tl.store(g_parts + (number * PARTS + part) * (TERMS * _BLOCK) + (every + 1) % _BLOCK, crossing)
@@ -237,7 +239,10 @@ def triton_chunk_gradients(
             stored = load_gates(gates, every, length)
             upstream = strided_head(grad_o, (v_batch, v_token, v_head), span, head, V_UNIT)
             x = _Values(upstream, dense_head(z, sizes, span, head, V), dense_head(y, sizes, span, head, V))
-            saved = (saved_state(states, state_slot, heads, head, K, V), saved_state(grad_states, gradient_slot, heads, head, K, V))
+            saved = (
+                saved_state(states, state_slot, heads, head, K, V),
+                saved_state(grad_states, gradient_slot, heads, head, K, V),
+            )
             read, recalled, written, kept = _state_products(x, saved, own, columns, K, V, VALUES, PRECISION)
             decays = _decays(gates, stored, own, every, length, A_log is not None, BETA_RANGE, PRECISE)
             own_strength = tl.gather(decays.beta * key, own % _BLOCK, 0)

@@ -46,7 +46,13 @@ def gate_parts(g: tl.tensor, PRECISE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def key_products(
-    q: Head, k: Head, token: tl.tensor, K: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr
+    q: Head,
+    k: Head,
+    token: tl.tensor,
+    K: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """K K^T, and K Q^T or in reverse its transpose."""
     gram = tl.zeros([token.shape[0], token.shape[0]], tl.float32)
@@ -64,7 +70,13 @@ def key_products(
 
 @triton.jit
 def norm_factors(
-    q: Head, gram: tl.tensor, token: tl.tensor, scale: tl.tensor, K: tl.constexpr, KEYS: tl.constexpr, L2NORM: tl.constexpr
+    q: Head,
+    gram: tl.tensor,
+    token: tl.tensor,
+    scale: tl.tensor,
+    K: tl.constexpr,
+    KEYS: tl.constexpr,
+    L2NORM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """What multiplies each key and each query. Normalisation never touches q or k: it goes into the factors."""
     key = tl.full(token.shape, 1.0, tl.float32)
