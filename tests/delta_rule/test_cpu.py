@@ -13,11 +13,11 @@ from pathlib import Path
 import numba
 import pytest
 import torch
-from test_gradients import assert_right_gradients, gradients
+from differentiation import assert_right_gradients, gradients
 from torch.nn.functional import normalize
 
 import deltaflux
-from cases import BF16, FP16, FP32, PER_TOKEN, RAGGED, TOLERANCE, Case, assert_right, assert_same_bits, decode_inputs
+from cases import BF16, FP16, FP32, PER_TOKEN, RAown_gradients(inputs)ED, TOLERANCE, Case, assert_right, assert_same_bits, decode_inputs
 from deltaflux.bench import jobs, runner
 from deltaflux.bench.accuracy import result_error
 from deltaflux.bench.inputs import Shape, exact_result
@@ -32,7 +32,11 @@ decode = partial(deltaflux.decode_gated_delta_rule, backend="cpu")
 each_form = pytest.mark.parametrize("form", [chunk, recurrent], ids=["chunk", "recurrent"])
 
 SMALL = Case(keys=32, values=24, dtype=FP32)
-PACKED = replace(RAGGED, key_heads=2, heads=8, keys=24, values=72, dtype=FP32, raw=True)
+PACKED = replace(RAown_gradients(inputs)ED, key_heads=2, heads=8, keys=24, values=72, dtype=FP32, raw=True)
+
+
+def own_gradients(inputs):
+    return gradients(chunk, inputs, [inputs["v"], inputs["initial_state"]])
 
 
 @pytest.fixture
@@ -67,7 +71,7 @@ def test_gradients_summed_over_tasks(threads, set_threads):
         return chunk(**arguments)
 
     assert_right_gradients(threaded, inputs)
-    assert_same_bits(gradients(chunk, inputs), gradients(chunk, inputs))
+    assert_same_bits(own_gradients(inputs), own_gradients(inputs))
 
 
 def test_nothing_is_read_from_the_workspace_before_it_is_written(monkeypatch):
@@ -76,23 +80,23 @@ def test_nothing_is_read_from_the_workspace_before_it_is_written(monkeypatch):
     results = []
     for byte in (0, 255):
         monkeypatch.setattr(kernel, "_new_memory", lambda size, byte=byte: torch.full((size,), byte, dtype=torch.uint8))
-        results.append((chunk(**inputs), recurrent(**inputs), gradients(chunk, inputs)))
+        results.append((chunk(**inputs), recurrent(**inputs), own_gradients(inputs)))
     assert_same_bits(*results)
 
 
 def test_segments_change_no_bit(monkeypatch, set_threads):
     set_threads(1)
     inputs = replace(PACKED, keys=8, values=24, tokens=600, offsets=(0, 1, 80, 80, 160, 555)).inputs("cpu")
-    whole = gradients(chunk, inputs)
+    whole = own_gradients(inputs)
     monkeypatch.setattr(backward, "_SEGMENT_BYTES", 0)
-    assert_same_bits(gradients(chunk, inputs), whole)
+    assert_same_bits(own_gradients(inputs), whole)
 
 
 def test_backward_memory_grows_with_the_root_of_the_length(monkeypatch, set_threads):
     sizes, allocate = [], kernel._new_memory
     monkeypatch.setattr(kernel, "_new_memory", lambda size: sizes.append(size) or allocate(size))
     set_threads(1)
-    gradients(chunk, replace(SMALL, tokens=20_000, heads=1, keys=128, values=128).inputs("cpu"))
+    own_gradients(replace(SMALL, tokens=20_000, heads=1, keys=128, values=128).inputs("cpu"))
     assert 0 < max(sizes) < 100 * 128 * 128 * 4
 
 
@@ -189,7 +193,7 @@ def test_a_slot_beyond_32_bit_offsets():
 
 def step(seed):
     inputs = PACKED.inputs("cpu", seed)
-    return chunk(**inputs), recurrent(**inputs), gradients(chunk, inputs)
+    return chunk(**inputs), recurrent(**inputs), own_gradients(inputs)
 
 
 def test_several_python_threads_at_once(set_threads):
