@@ -13,11 +13,10 @@ from pathlib import Path
 import numba
 import pytest
 import torch
-from differentiation import assert_right_gradients, gradients
 from torch.nn.functional import normalize
 
 import deltaflux
-from cases import BF16, FP16, FP32, PER_TOKEN, RAown_gradients(inputs)ED, TOLERANCE, Case, assert_right, assert_same_bits, decode_inputs
+from cases import BF16, FP16, FP32, PER_TOKEN, RAGGED, TOLERANCE, Case, assert_right, assert_same_bits, decode_inputs
 from deltaflux.bench import jobs, runner
 from deltaflux.bench.accuracy import result_error
 from deltaflux.bench.inputs import Shape, exact_result
@@ -25,6 +24,7 @@ from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.cpu import backward
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.cpu import kernel, tiles, vectors
+from differentiation import assert_right_gradients, gradients
 
 chunk = partial(deltaflux.chunk_gated_delta_rule, backend="cpu")
 recurrent = partial(deltaflux.recurrent_gated_delta_rule, backend="cpu")
@@ -32,7 +32,7 @@ decode = partial(deltaflux.decode_gated_delta_rule, backend="cpu")
 each_form = pytest.mark.parametrize("form", [chunk, recurrent], ids=["chunk", "recurrent"])
 
 SMALL = Case(keys=32, values=24, dtype=FP32)
-PACKED = replace(RAown_gradients(inputs)ED, key_heads=2, heads=8, keys=24, values=72, dtype=FP32, raw=True)
+PACKED = replace(RAGGED, key_heads=2, heads=8, keys=24, values=72, dtype=FP32, raw=True)
 
 
 def own_gradients(inputs):
