@@ -14,8 +14,7 @@ import torch
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from deltaflux.nn import GatedDeltaNet
-from deltaflux.nn.cache import GatedDeltaNetCache
+from deltaflux.nn import GatedDeltaNet, GatedDeltaNetCache
 
 BYTES, HEAD_SIZE = 256, 64
 
