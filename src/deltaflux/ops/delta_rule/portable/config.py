@@ -59,5 +59,6 @@ def choose_config(problem: Problem, gpu: Gpu, prepared: bool) -> Config:
 def choose_gradient_config(problem: Problem, gpu: Gpu) -> GradientConfig:
     precision, _ = _precisions(problem.v.dtype, gpu)
     if precision == "bf16":
-        return GradientConfig(16, 128 if problem.k.shape[3] > 64 else 64, 64, precision, warps=4, stages=2)
+        values = 16 if problem.v.shape[3] % 8 else 64  # Unaligned loads take a register for each element.
+        return GradientConfig(16, 128 if problem.k.shape[3] > 64 else 64, values, precision, warps=4, stages=2)
     return GradientConfig(16, 64, 32, precision, warps=4, stages=2)

@@ -26,7 +26,7 @@ from deltaflux.ops.delta_rule.portable import tiles
 from deltaflux.ops.delta_rule.portable.config import BLOCK, choose_config
 from deltaflux.ops.delta_rule.portable.tiles import (
     chunk_tiles,
-    key_products,
+    add_key_products,
     load_factors,
     matrix_pointers,
     norm_factors,
@@ -40,12 +40,40 @@ _BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit
+def _read(
+    state: tl.tuple,
+    q: Head,
+    k: Head,
+    token: tl.tensor,
+    K: tl.constexpr,
+    PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple]:
+    """S K^T and S Q^T, and the products of the keys. Making all in one loop frees each block's registers early.
+
+    The compiler drops those that are not used.
+    """
+    VALUES: tl.constexpr = state[0].shape[0]
+    KEYS: tl.constexpr = state[0].shape[1]
+    CHUNK: tl.constexpr = token.shape[0]
+    recalled, o = tl.zeros([VALUES, CHUNK], tl.float32), tl.zeros([VALUES, CHUNK], tl.float32)
+    products = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+    for i in tl.static_range(len(state)):
+        column = tl.arange(0, KEYS) + i * KEYS
+        products = add_key_products(products, q, k, token, column, K, PRECISION, REVERSE)
+        recalled += product(state[i], load_tile(k, token, column, K, True), PRECISION)
+        o += product(state[i], load_tile(q, token, column, K, True), PRECISION)
+    return (recalled, o), products
+
+
+@triton.jit
 def _step(
     state: tl.tuple,
     q: Head,
     k: Head,
     token: tl.tensor,
     v: tl.tensor,
+    read: tl.tuple,
     chunk: tl.tuple,
     K: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -53,14 +81,8 @@ def _step(
 ) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
     """One chunk's O and Y, shaped like v [V, chunk], and the next state. In reverse: from dO to dV and Z."""
     KEYS: tl.constexpr = state[0].shape[1]
+    recalled, o = read
     inverse, scores, factors = chunk
-    recalled = tl.zeros(v.shape, tl.float32)
-    o = recalled
-    for i in tl.static_range(len(state)):
-        column = tl.arange(0, KEYS) + i * KEYS
-        recalled += product(state[i], load_tile(k, token, column, K, True), PRECISION)
-        if not REVERSE:
-            o += product(state[i], load_tile(q, token, column, K, True), PRECISION)
     source = product(v, scores, PRECISION) if REVERSE else v.to(tl.float32)
     y = product(source + recalled * factors.recall[None, :], inverse, PRECISION)
     o = y * factors.beta[None, :] if REVERSE else o * factors.read[None, :] + product(y, scores, PRECISION)
@@ -160,10 +182,10 @@ def triton_chunk_scan(
     for step in tl.range(0, chunks, num_stages=STAGES):
         chunk = chunks - 1 - step if REVERSE else step
         token = index + chunk * CHUNK
+        read, products = _read(state, queries, keys, token, K, PRECISION, REVERSE)
         if matrices is None:
             decay, strength = activate_gates(gates, ahead[0], ahead[1], token < length, A_log is not None, BETA_RANGE)
             ahead = load_gates(gates, token + CHUNK, length)
-            products = key_products(queries, keys, token, K, KEYS, PRECISION, REVERSE)
             norms = norm_factors(queries, products[0], token, scale, K, KEYS, L2NORM)
             PRECISE: tl.constexpr = k.dtype.element_ty == tl.float32
             prepared = chunk_tiles(products, norms, decay, strength, PRECISE, INVERSE_PRECISION, REVERSE)
@@ -179,7 +201,7 @@ def triton_chunk_scan(
                     key = tl.arange(0, KEYS) + i * KEYS
                     store_tile(saved_state(states, saved, heads, head, K, V), value, key, state[i], K)
         tile = load_tile(values, token, value, V, True)
-        output, y, state = _step(state, queries, keys, token, tile, prepared, K, PRECISION, REVERSE)
+        output, y, state = _step(state, queries, keys, token, tile, read, prepared, K, PRECISION, REVERSE)
         store_tile(dense_head(o, (tokens, heads), span, head, V), token, value, output, V, True)
         if solved is not None:
             store_tile(dense_head(solved, (tokens, heads), span, head, V), token, value, y, V, True)

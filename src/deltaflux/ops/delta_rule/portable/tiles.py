@@ -45,27 +45,23 @@ def gate_parts(g: tl.tensor, PRECISE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def key_products(
+def add_key_products(
+    products: tl.tuple,
     q: Head,
     k: Head,
     token: tl.tensor,
+    column: tl.tensor,
     K: tl.constexpr,
-    KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """K K^T, and K Q^T or in reverse its transpose."""
-    gram = tl.zeros([token.shape[0], token.shape[0]], tl.float32)
-    scores = gram
-    for first in tl.static_range(0, K, KEYS):
-        column = tl.arange(0, KEYS) + first
-        keys, transposed = load_tile(k, token, column, K), load_tile(k, token, column, K, True)
-        gram += product(keys, transposed, PRECISION)
-        if REVERSE:
-            scores += product(load_tile(q, token, column, K), transposed, PRECISION)
-        else:
-            scores += product(keys, load_tile(q, token, column, K, True), PRECISION)
-    return gram, scores
+    """Add some columns' terms to K K^T, and to K Q^T or in reverse its transpose."""
+    keys, transposed = load_tile(k, token, column, K), load_tile(k, token, column, K, True)
+    if REVERSE:
+        scores = product(load_tile(q, token, column, K), transposed, PRECISION)
+    else:
+        scores = product(keys, load_tile(q, token, column, K, True), PRECISION)
+    return products[0] + product(keys, transposed, PRECISION), products[1] + scores
 
 
 @triton.jit
@@ -97,7 +93,7 @@ def chunk_tiles(
     INVERSE_PRECISION: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, Factors]:
-    """T, P and the factors, from the results of `key_products` and `norm_factors`."""
+    """T, P and the factors, from the results of `add_key_products` and `norm_factors`."""
     gram, scores, key, query = products + norms
     parts, between, before, after, total = gate_parts(g, PRECISE), 0.0, 0.0, 0.0, 0.0
     for i in tl.static_range(len(parts)):
@@ -179,7 +175,10 @@ def triton_chunk_tiles(
         span, token = (batch, start, length), first + tl.arange(0, CHUNK)
         queries = strided_head(q, (q_batch, q_token, q_head), span, key_head, K_UNIT)
         keys = strided_head(k, (k_batch, k_token, k_head), span, key_head, K_UNIT)
-        products = key_products(queries, keys, token, K, KEYS, PRECISION, REVERSE)
+        products = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+        for column in tl.static_range(0, K, KEYS):
+            columns = tl.arange(0, KEYS) + column
+            products = add_key_products(products, queries, keys, token, columns, K, PRECISION, REVERSE)
         norms = norm_factors(queries, products[0], token, scale, K, KEYS, L2NORM)
         g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
         for head in range(key_head * group, (key_head + 1) * group):
