@@ -1,4 +1,7 @@
-"""`chunk_w_u`. A program takes one chunk of one value head. The gates scale A_inv, so k and v are never rounded."""
+"""`chunk_w_u`. A program takes one chunk of one value head, or a share of its columns, and loads it all at once.
+
+The gates scale A_inv, so k and v are never rounded.
+"""
 
 import triton
 import triton.language as tl
@@ -6,34 +9,50 @@ from torch import Tensor
 
 from deltaflux.device.products import weighted_sum
 from deltaflux.ops.stages.kernel_arguments import VARYING, choose_precision, guarded, packing, padded, rows
-from deltaflux.ops.stages.portable.tiles import CHUNK, exp, load_gate, load_tile, locate_chunk, tile_pointers
+from deltaflux.ops.stages.portable.tiles import CHUNK, Chunk, exp, load_gate, load_tile, locate_chunk, tile_pointers
 from deltaflux.ops.stages.problems import WU
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 from deltaflux.runtime.sequences import count_blocks
 
+_ROW_BYTES = 640
+"""How much of each row of k and v a program holds."""
+
+
+@triton.jit
+def _load_blocks(
+    x: tl.tensor,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    chunk: Chunk,
+    head: tl.tensor,
+    part: tl.tensor,
+    PARTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """A program's share of the columns, as blocks that each have their column numbers and their tile."""
+    blocks = ()
+    for first in tl.static_range(0, WIDTH, PARTS * COLUMNS):
+        column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :] + first
+        blocks += ((column, load_tile(x, PITCH, WIDTH, chunk, head, tl.arange(0, CHUNK)[:, None], column)),)
+    return blocks
+
 
 @triton.jit
 def _mix(
-    weights: tl.tensor,
-    x: tl.tensor,
-    PITCH: tl.constexpr,
-    source_head: tl.tensor,
     target: tl.tensor,
-    head: tl.tensor,
-    chunk: tl.tuple,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    chunk: Chunk,
+    head: tl.tensor,
+    weights: tl.tensor,
+    blocks: tl.tuple,
     PRECISION: tl.constexpr,
 ) -> None:
-    """target = weights x, COLUMNS columns at a time."""
     row = tl.arange(0, CHUNK)[:, None]
-    for first in range(0, WIDTH, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[None, :]
-        mixed = weighted_sum(weights, load_tile(x, PITCH, WIDTH, chunk, source_head, row, column), PRECISION)
-        pointers, inside = tile_pointers(target, HEADS * WIDTH, WIDTH, chunk, head, row, column)
-        tl.store(pointers, mixed, mask=inside)
+    for i in tl.static_range(len(blocks)):
+        pointers, inside = tile_pointers(target, HEADS * WIDTH, WIDTH, chunk, head, row, blocks[i][0])
+        tl.store(pointers, weighted_sum(weights, blocks[i][1], PRECISION), mask=inside)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -55,29 +74,36 @@ def triton_w_u(
     V: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    PARTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    chunk = locate_chunk(cu_seqlens, tl.program_id(0) // HEADS, sequences, tokens, CHUNK)
+    number, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    chunk = locate_chunk(cu_seqlens, number // HEADS, sequences, tokens, CHUNK)
     if chunk.count > 0:
-        head, row, column = tl.program_id(0) % HEADS, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+        head, row, column = number % HEADS, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
         gate, strength = load_gate(G, HEADS, chunk, head), load_gate(beta, HEADS, chunk, head)
         pointers, inside = tile_pointers(A_inv, PITCHES[2], CHUNK, chunk, head, row, column)
         inverse = tl.load(pointers, mask=inside & (column < (row // 8 + 1) * 8), other=0.0)  # In whole vectors.
+        values = _load_blocks(v, PITCHES[1], V, chunk, head, part, PARTS, VALUES)
+        keys = _load_blocks(k, PITCHES[0], K, chunk, head // (HEADS // KEY_HEADS), part, PARTS, KEYS)
         weights = tl.where(column <= row, inverse.to(tl.float32), 0.0) * strength[None, :]
-        _mix(weights, v, PITCHES[1], head, u, head, chunk, HEADS, V, VALUES, PRECISION)
-        weights *= exp(gate)[None, :]
-        _mix(weights, k, PITCHES[0], head // (HEADS // KEY_HEADS), w, head, chunk, HEADS, K, KEYS, PRECISION)
+        _mix(u, HEADS, V, chunk, head, weights, values, PRECISION)
+        _mix(w, HEADS, K, chunk, head, weights * exp(gate)[None, :], keys, PRECISION)
 
 
 def plan(problem: WU, outputs: tuple[Tensor, Tensor], gpu: Gpu, tf32: bool) -> list[Launch]:
     (k, v, inverse), pitches = zip(*map(rows, (problem.k, problem.v, problem.A_inv)), strict=True)
     (batch, tokens, key_heads, keys), (heads, values) = k.shape, v.shape[2:]
-    blocks = [min(padded(x.shape[3]), 256 // x.element_size()) for x in (k, v)]
+    size = max(k.element_size(), v.element_size())
+    blocks, parts = (
+        [min(padded(width), 128 // size) for width in (keys, values)],
+        -(-(keys + values) * size // _ROW_BYTES),
+    )
     launch = Launch(
         triton_w_u,
-        programs=count_blocks(problem.cu_seqlens, batch, tokens, CHUNK.value) * heads,
+        programs=count_blocks(problem.cu_seqlens, batch, tokens, CHUNK.value) * heads * parts,
         arguments=(k, v, inverse, problem.beta.contiguous(), problem.G.contiguous(), *outputs, *packing(problem)),
-        constants=(pitches, key_heads, heads, keys, values, *blocks, choose_precision(gpu, tf32, k, v)),
+        constants=(pitches, key_heads, heads, keys, values, *blocks, parts, choose_precision(gpu, tf32, k, v)),
         warps=4,
     )
     return guarded(launch, problem, *outputs)
