@@ -53,8 +53,8 @@ def chunk_gated_delta_rule(
         cu_seqlens: [N + 1] int32 or int64 offsets of sequences packed into B = 1. Tokens outside every
             sequence give zeros.
         chunk_size: any positive integer. It cannot change the function, and each back end uses its own.
-        backend: "hopper", "triton" or "torch" to use that one or raise with its reason. None picks the
-            fastest that accepts the call.
+        backend: "hopper", "triton", "cpu" or "torch" to use that one or raise with its reason. None picks
+            the fastest that accepts the call.
 
     Returns:
         The output, shaped and typed like v, and the final state or None. The state is float32, or float64
@@ -96,7 +96,7 @@ def recurrent_gated_delta_rule(
     """The function of `chunk_gated_delta_rule`, with its arguments and results, computed token by token.
 
     The kernel works in float32 throughout, so it is the more accurate form for 16-bit inputs, and the slower one
-    for long sequences. Its back ends are "triton" and "torch"; the latter uses the chunked form.
+    for long sequences. Its back ends are "triton", "cpu" and "torch"; the last uses the chunked form.
     """
     tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
@@ -136,7 +136,7 @@ def decode_gated_delta_rule(
             A negative index is padding, which touches no slot and gives zeros.
         out: where to write the output, shaped and typed like v.
         cu_seqlens: offsets of sequences packed into B = 1, each with one token or none.
-        backend: "triton", "torch" or None.
+        backend: "triton", "cpu", "torch" or None.
 
     Returns:
         The output, which is `out` if that was given.

@@ -133,7 +133,7 @@ def _finish_key_head(
                 tma_store(targets[i][0], block.origins[Q] + (key_head, 0), tile)
 
 
-@gluon.jit(do_not_specialize=("slices", "run", "sequences", "state_edges", "gradient_edges", *VARYING))
+@gluon.jit(do_not_specialize=("slices", "run", "singles", "sequences", "state_edges", "gradient_edges", *VARYING))
 def hopper_chunk_gradients(
     y: tma.tensor_descriptor,
     grad_v: tma.tensor_descriptor,
@@ -152,6 +152,7 @@ def hopper_chunk_gradients(
     flags: gl.tensor,
     slices: gl.int32,
     run: gl.int32,
+    singles: gl.int32,
     sequences: gl.int32,
     state_edges: gl.int32,
     gradient_edges: gl.int32,
@@ -175,10 +176,11 @@ def hopper_chunk_gradients(
     L2NORM: gl.constexpr,
     BETA_RANGE: gl.constexpr,
 ) -> None:
-    """`flags` are [blocks, HV, slices], for the programs of the reverse scan."""
+    """`flags` are [blocks, HV, slices], for the reverse scan's programs. The last `singles` programs have runs of one."""
     PASSES: gl.constexpr = (V + BLOCK - 1) // BLOCK
     key_heads, index = heads // group, gl.num_programs(0) - 1 - gl.program_id(0)
-    number, first_key_head = index * run // key_heads, index * run % key_heads
+    item = gl.where(index < singles, index, singles + (index - singles) * run)
+    run, number, first_key_head = gl.where(index < singles, 1, run), item // key_heads, item % key_heads
     first_head, steps = first_key_head * group, run * group * PASSES
     flags += (number * heads + first_head) * slices
     seen = read_flags(flags, run * group * slices)
@@ -223,10 +225,11 @@ def hopper_chunk_gradients(
         gdc_wait()  # So that whatever follows this kernel also follows the scan.
 
 
-def _run(blocks: int, key_heads: int, gpu: Gpu) -> int:
-    """Key heads for each program: as many as leave enough programs to spread evenly."""
+def _runs(blocks: int, key_heads: int, gpu: Gpu) -> tuple[int, int]:
+    """Key heads for a program, and how many go singly at the end. Long runs overlap, and short ones spread evenly."""
     fitting = (run for run in range(1, key_heads + 1) if key_heads % run == 0)
-    return max((run for run in fitting if blocks * key_heads >= _WAVES * run * gpu.processors), default=1)
+    run = max((run for run in fitting if blocks * key_heads >= _WAVES * run * gpu.processors), default=1)
+    return run, min(-(-run * gpu.processors // (2 * key_heads)), blocks) * key_heads
 
 
 def plan(
@@ -238,11 +241,11 @@ def plan(
     parts = tuple(flags.new_empty(shape, dtype=torch.float32) for _ in GateParts._fields)
     sources: Any = (forward.solved, reverse.o, reverse.v, forward.states, reverse.states, problem.q, problem.k)
     descriptors = [ChunkDescriptor(x, BLOCK.value, BLOCK.value) for x in (*sources, *targets)]
-    run = _run(blocks, problem.k.shape[2], gpu)
-    counts = (slices, run, problem.sequences, forward.edges, reverse.edges)
+    run, singles = _runs(blocks, problem.k.shape[2], gpu)
+    counts = (slices, run, singles, problem.sequences, forward.edges, reverse.edges)
     launch = Launch(
         hopper_chunk_gradients,
-        programs=blocks * problem.k.shape[2] // run,
+        programs=singles + (blocks * problem.k.shape[2] - singles) // run,
         arguments=(*descriptors, *targets, *parts, flags, *counts, *gate_arguments(problem)),
         constants=shared_constants(problem)[:4],
         warps=8,

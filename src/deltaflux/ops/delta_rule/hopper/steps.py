@@ -17,6 +17,7 @@ from deltaflux.device.hopper.compat import barrier, tma_store
 from deltaflux.device.hopper.flags import await_stores
 from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, left_operand, scale_rows, squares_of, widen
 from deltaflux.device.hopper.rings import await_step, slot
+from deltaflux.device.hopper.scheduling import always, opaque
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
 
 
@@ -89,15 +90,12 @@ def _save_state(
 
 
 @gluon.jit
-def _residual(state: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.constexpr) -> gl.tuple:
-    """S, and V - S K^T e, each as `_narrow` gives it."""
-    dtype: gl.constexpr = buffers.k.dtype
-    zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
-    narrow, unit = _narrow(state, 0.0, dtype, SQUARE)
-    recalled = scale_rows(warpgroup_mma(narrow, slot(buffers.k, step).permute((1, 0)), zero, use_acc=False), unit)
+def _residual(recalled: gl.tensor, unit: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.constexpr) -> gl.tuple:
+    """V - S K^T e, as `_narrow` gives it."""
     v = widen(slot(buffers.v[PART], step).permute((1, 0)).load(SQUARE))
-    residual, y_unit = _narrow(v + recalled * _columns(buffers.vectors.recall, step), 0.0, dtype, SQUARE)
-    return narrow, unit, residual, y_unit
+    return _narrow(
+        v + scale_rows(recalled, unit) * _columns(buffers.vectors.recall, step), 0.0, buffers.k.dtype, SQUARE
+    )
 
 
 @gluon.jit
@@ -119,11 +117,15 @@ def forward_step(
     if saving is not None:
         _save_state(state, buffers.staging[PART], saving, step, step, column, False)
 
-    # Y = (V - S K^T e) T. S Q^T follows S K^T, as both at once would not fit the registers of two scan roles.
+    # Y = (V - S K^T e) T. With two scan roles, S K^T must leave the registers before S Q^T enters them.
     await_step(buffers.ready, step)
-    narrow, state_unit, residual, y_unit = _residual(state, buffers, step, PART)
+    queries, keys = slot(buffers.q, step).permute((1, 0)), slot(buffers.k, step).permute((1, 0))
+    narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
+    residual, y_unit = left_operand(zero.to(dtype), SQUARE), state_unit
+    if len(buffers.v) == 1 or always(opaque(step), 0):
+        residual, y_unit = _residual(warpgroup_mma(narrow, keys, zero, use_acc=False), state_unit, buffers, step, PART)
     decay = gl.exp2(slot(vectors.total, step).load(ROWS))
-    o = warpgroup_mma(narrow, slot(buffers.q, step).permute((1, 0)), zero, use_acc=False)
+    o = warpgroup_mma(narrow, queries, zero, use_acc=False)
     read = _columns(vectors.read, step)
     y = warpgroup_mma(residual, slot(buffers.inverse, step), zero, use_acc=False, is_async=True)
     o, state = o * read, scale_rows(state, decay)
@@ -159,7 +161,9 @@ def summary_step(state: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.c
     STATE: gl.constexpr = state.type.layout
     zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
     await_step(buffers.ready, step)
-    _, state_unit, residual, y_unit = _residual(state, buffers, step, PART)
+    narrow, state_unit = _narrow(state, 0.0, buffers.k.dtype, SQUARE)
+    recalled = warpgroup_mma(narrow, slot(buffers.k, step).permute((1, 0)), zero, use_acc=False)
+    residual, y_unit = _residual(recalled, state_unit, buffers, step, PART)
     decay, write = gl.exp2(slot(buffers.vectors.total, step).load(ROWS)), _columns(buffers.vectors.write, step)
     y = warpgroup_mma(residual, slot(buffers.inverse, step), zero, use_acc=False, is_async=True)
     state = scale_rows(state, decay)

@@ -25,7 +25,6 @@ class Config(NamedTuple):
     precision: str  # As `device.products` names them.
     inverse_precision: str
     warps: int
-    tile_warps: int = 1  # Of the kernel that prepares the tiles.
 
 
 class GradientConfig(NamedTuple):
@@ -37,27 +36,36 @@ class GradientConfig(NamedTuple):
     stages: int
 
 
-def _precisions(dtype: torch.dtype, gpu: Gpu) -> tuple[str, str]:
+def working_dtype(problem: Problem) -> torch.dtype:
+    """Of what one kernel of a training step leaves for another.
+
+    float16 lacks the range. Short keys are so alike that their gradients need more than bfloat16's precision.
+    """
+    return torch.bfloat16 if problem.v.dtype == torch.bfloat16 and problem.k.shape[3] >= 32 else torch.float32
+
+
+def _precisions(problem: Problem, gpu: Gpu, training: bool) -> tuple[str, str]:
     """Of products in general, and of the inverse. Only some AMD GPUs have TF32, and all have float32 products."""
     eleven_bits, exact = ("ieee", "ieee") if gpu.amd else ("tf32", "split")
-    return {torch.float32: (exact, exact), torch.bfloat16: ("bf16", eleven_bits)}.get(dtype, (eleven_bits, eleven_bits))
+    if problem.v.dtype == torch.float32:
+        return exact, exact
+    return "bf16" if (
+        working_dtype(problem) if training else problem.v.dtype
+    ) == torch.bfloat16 else eleven_bits, eleven_bits
 
 
-def choose_config(problem: Problem, gpu: Gpu, prepared: bool) -> Config:
-    """Chunks are short where the inverse is on the scan's path, and where accuracy needs it: float32 and short keys."""
-    dtype, keys = problem.v.dtype, problem.k.shape[3]
-    precisions = _precisions(dtype, gpu)
-    if dtype == torch.float32:
-        return (
-            Config(16, 64, 16, 1, *precisions, warps=4) if keys > 128 else Config(16, 64, 16, 2, *precisions, warps=2)
-        )
-    if prepared and dtype == torch.bfloat16 and 32 <= keys <= 128:
+def choose_config(problem: Problem, gpu: Gpu, training: bool) -> Config:
+    """Chunks are short where the inverse is on the scan's path, and where accuracy needs it."""
+    wide, precisions = problem.k.shape[3] > 128, _precisions(problem, gpu, training)
+    if problem.v.dtype == torch.float32:
+        return Config(16, 64, 16, 1, *precisions, warps=4) if wide else Config(16, 64, 16, 2, *precisions, warps=2)
+    if training and precisions[0] == "bf16" and not wide:
         return Config(32, 64, 16, 3, *precisions, warps=2)
-    return Config(16, 64, 16 if keys > 128 else 32, 2, *precisions, warps=2)
+    return Config(16, 64, 16 if wide else 32, 2, *precisions, warps=2)
 
 
 def choose_gradient_config(problem: Problem, gpu: Gpu) -> GradientConfig:
-    precision, _ = _precisions(problem.v.dtype, gpu)
+    precision, _ = _precisions(problem, gpu, training=True)
     if precision == "bf16":
         values = 16 if problem.v.shape[3] % 8 else 64  # Unaligned loads take a register for each element.
         return GradientConfig(16, 128 if problem.k.shape[3] > 64 else 64, values, precision, warps=4, stages=2)

@@ -25,8 +25,8 @@ from deltaflux.ops.delta_rule.kernel_arguments import (
 from deltaflux.ops.delta_rule.portable import tiles
 from deltaflux.ops.delta_rule.portable.config import BLOCK, choose_config
 from deltaflux.ops.delta_rule.portable.tiles import (
-    chunk_tiles,
     add_key_products,
+    chunk_tiles,
     load_factors,
     matrix_pointers,
     norm_factors,
@@ -213,7 +213,7 @@ def triton_chunk_scan(
 
 def plan_scan(problem: Problem, scan: Scan, gpu: Gpu) -> list[Launch]:
     _, _, heads, values = problem.v.shape
-    config = choose_config(problem, gpu, prepared=scan.states is not None)
+    config = choose_config(problem, gpu, training=scan.states is not None)
     preparation = [] if scan.states is None else [tiles.plan(problem, config, scan.reverse)]
     inputs = (*strided_rows(problem.q), *strided_rows(problem.k), *strided_rows(scan.v))
     tensors = (scan.o, scan.final_state, dense_and_aligned(scan.initial_state), scan.solved, scan.states)
@@ -222,7 +222,7 @@ def plan_scan(problem: Problem, scan: Scan, gpu: Gpu) -> list[Launch]:
         triton_chunk_scan,
         programs=problem.sequences * heads * -(-values // config.values),
         arguments=(*inputs, *tensors, *prepared, scan.edges, *gate_arguments(problem)),
-        constants=(*shared_constants(problem), unit_of(problem.k), unit_of(scan.v), *config[:-2], scan.reverse),
+        constants=(*shared_constants(problem), unit_of(problem.k), unit_of(scan.v), *config[:-1], scan.reverse),
         warps=config.warps,
         stages=config.stages,
     )

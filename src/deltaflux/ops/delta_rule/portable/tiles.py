@@ -15,7 +15,7 @@ from deltaflux.device.products import invert_triangle, product
 from deltaflux.device.rows import Head, load_tile, row_squares, strided_head
 from deltaflux.device.sequences import locate_block
 from deltaflux.ops.delta_rule.kernel_arguments import STRIDES, VARYING, gate_arguments, strided_rows, unit_of
-from deltaflux.ops.delta_rule.portable.config import Config
+from deltaflux.ops.delta_rule.portable.config import Config, working_dtype
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.launch import Launch
 from deltaflux.runtime.sequences import count_blocks
@@ -196,11 +196,6 @@ def triton_chunk_tiles(
                 tl.store(target + i * CHUNK, factors[i])
 
 
-def working_dtype(problem: Problem) -> torch.dtype:
-    """Of what one kernel leaves for another. float16 lacks the range."""
-    return torch.bfloat16 if problem.v.dtype == torch.bfloat16 else torch.float32
-
-
 def plan(problem: Problem, config: Config, reverse: bool) -> Launch:
     """The launch's scratch holds the matrices and the vectors."""
     batch, tokens, heads, _ = problem.v.shape
@@ -215,6 +210,6 @@ def plan(problem: Problem, config: Config, reverse: bool) -> Launch:
         programs=chunks * key_heads,
         arguments=(*inputs, matrices, vectors, problem.sequences, *gate_arguments(problem)),
         constants=(keys, *options, size, config.keys, config.precision, config.inverse_precision, reverse),
-        warps=config.tile_warps,
+        warps=1,
         scratch=(matrices, vectors),
     )

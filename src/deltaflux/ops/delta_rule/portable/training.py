@@ -6,8 +6,7 @@ from torch import Tensor
 
 from deltaflux.ops.delta_rule.kernel_arguments import GateParts, new_states
 from deltaflux.ops.delta_rule.portable import gradients, scan
-from deltaflux.ops.delta_rule.portable.config import BLOCK
-from deltaflux.ops.delta_rule.portable.tiles import working_dtype
+from deltaflux.ops.delta_rule.portable.config import BLOCK, working_dtype
 from deltaflux.ops.delta_rule.problem import Gradients, Problem, Scan
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
