@@ -1,6 +1,7 @@
 """Every shipped configuration compiles for every target, within its resources. Needs no GPU.
 
-DELTAFLUX_TEST_TRITONS is a search path of folders that each hold a Triton, oldest first; by default the installed one is used.
+DELTAFLUX_TEST_TRITONS is a search path of folders that each hold a Triton, oldest first.
+By default the installed one is used.
 """
 
 import json

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from deltaflux.device.sequences import sequence_bounds
+from deltaflux.device.sequences import search_offsets, sequence_bounds
 
 STEP = tl.constexpr(128)
 
@@ -29,15 +29,7 @@ class Cuts(NamedTuple):
 @triton.jit
 def sequence_at(cu_seqlens: tl.tensor, token: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """The last sequence that starts at or before a token of the batch, or else the first."""
-    if cu_seqlens is None:
-        return token // tokens
-    else:
-        sequence, remaining = token * 0, sequences
-        while remaining > 1:
-            middle = sequence + remaining // 2
-            sequence = tl.where(tl.load(cu_seqlens + middle) <= token, middle, sequence)
-            remaining -= remaining // 2
-        return sequence
+    return token // tokens if cu_seqlens is None else search_offsets(cu_seqlens, token, sequences, 1, 0)
 
 
 @triton.jit

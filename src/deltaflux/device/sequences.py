@@ -40,6 +40,19 @@ def first_block(
 
 
 @triton.jit
+def search_offsets(
+    cu_seqlens: tl.tensor, limit: tl.tensor, sequences: tl.tensor, SIZE: tl.constexpr, GAP: tl.constexpr
+) -> tl.tensor:
+    """The last sequence n with cu_seqlens[n] // SIZE + GAP n up to `limit`, or else the first."""
+    sequence, remaining = limit * 0, sequences
+    while remaining > 1:
+        middle = sequence + remaining // 2
+        sequence = tl.where(tl.load(cu_seqlens + middle) // SIZE + middle * GAP <= limit, middle, sequence)
+        remaining -= remaining // 2
+    return sequence
+
+
+@triton.jit
 def locate_block(
     cu_seqlens: tl.tensor, block: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -50,11 +63,7 @@ def locate_block(
     if cu_seqlens is None:
         sequence = block // ((tokens + (SIZE - 1)) // SIZE)
     else:
-        sequence, remaining = block * 0, sequences
-        while remaining > 1:
-            middle = sequence + remaining // 2
-            sequence = tl.where(tl.load(cu_seqlens + middle) // SIZE + middle <= block, middle, sequence)
-            remaining -= remaining // 2
+        sequence = search_offsets(cu_seqlens, block, sequences, SIZE, 1)
     batch, start, length = sequence_bounds(cu_seqlens, sequence, tokens)
     within = block - first_block(cu_seqlens, sequence, start, tokens, SIZE)
     return sequence, batch, start, length, tl.where(within < 0, length, within * SIZE)

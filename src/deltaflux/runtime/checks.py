@@ -32,6 +32,15 @@ def check_shape(name: str, x: Tensor, axes: str, shape: tuple[int, ...]) -> None
         raise ValueError(f"{name} must have shape {axes} = {list(shape)}, got {list(x.shape)}")
 
 
+def check_packing(cu_seqlens: object, x: Tensor) -> None:
+    """Require offsets for sequences that are packed into the one row of x."""
+    offsets = check_tensor("cu_seqlens", cu_seqlens, INDICES, x.device)
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(offsets.shape)}")
+    if x.shape[0] != 1:
+        raise ValueError(f"cu_seqlens describes sequences packed into B = 1, got B = {x.shape[0]}")
+
+
 def check_writable(name: str, x: Tensor) -> None:
     """Refuse a broadcast tensor, whose elements share memory."""
     if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):

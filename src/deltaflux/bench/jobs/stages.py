@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deltaflux.bench.accuracy import TOLERANCE, relative_error
-from deltaflux.bench.inputs import Shape, make_inputs
+from deltaflux.bench.inputs import RAGGED, Shape, make_inputs
 from deltaflux.bench.job import Inputs, Job, Problems
 from deltaflux.bench.timing import Call
 from deltaflux.ops.stages import api, reference
@@ -20,7 +20,7 @@ _MODEL_SHAPES = (
     Shape(16, 32, (8192,)),
     Shape(16, 16, (2048,) * 4),
     Shape(30, 30, (8192,), 96, 192),
-    Shape(16, 32, (3011, 17, 1290, 640, 2203, 1, 777, 253)),
+    Shape(16, 32, RAGGED),
 )
 _STATE_SIZES = (  # B, T, H, and K = V
     (1, 64, 1, 64),

@@ -5,7 +5,6 @@ The later kernel starts only when every program of the earlier one has started, 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from deltaflux.device.hopper.compat import barrier
 from deltaflux.device.hopper.scheduling import execute
@@ -22,13 +21,12 @@ def await_stores(PENDING: gl.constexpr) -> None:
 
 @gluon.jit
 def lower_flags(flags: gl.tensor, stride: gl.tensor, count: gl.tensor) -> None:
-    """Clear the program's own flags. After this, it may let the later kernel start."""
+    """Clear the program's own flags. Then every role calls `gdc_launch_dependents`, to let the later kernel start."""
     for first in range(0, count, 128):
         index = first + gl.arange(0, 128, _THREADS)
         gl.store(flags + index * stride, 0, mask=index < count)
     execute("fence.acq_rel.gpu;")
     barrier()
-    gdc_launch_dependents()
 
 
 @gluon.jit

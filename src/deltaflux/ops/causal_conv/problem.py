@@ -4,7 +4,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from deltaflux.runtime.checks import FLOATS, INDICES, check_rank, check_shape, check_tensor, check_writable
+from deltaflux.runtime.checks import (
+    FLOATS,
+    INDICES,
+    check_packing,
+    check_rank,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from deltaflux.runtime.dispatch import check_backend, needs_gradients
 
 
@@ -87,10 +95,7 @@ def check(problem: Problem) -> Problem:
     if not isinstance(problem.output_final_state, int):
         raise TypeError(f"output_final_state must be True or False, got {type(problem.output_final_state).__name__}")
     if offsets is not None:
-        if check_tensor("cu_seqlens", offsets, INDICES, x.device).dim() != 1 or offsets.shape[0] == 0:
-            raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(offsets.shape)}")
-        if x.shape[0] != 1:
-            raise ValueError(f"cu_seqlens describes sequences packed into B = 1, got B = {x.shape[0]}")
+        check_packing(offsets, x)
     if problem.state is not None:
         _check_state("initial_state", problem, problem.sequences)
     return problem

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.checks import FLOATS, INDICES, check_rank, check_shape, check_tensor, check_writable
+from deltaflux.runtime.checks import (
+    FLOATS,
+    INDICES,
+    check_packing,
+    check_rank,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from deltaflux.runtime.dispatch import check_backend, needs_gradients
 
 _FLAGS = tuple(name for name, default in Problem._field_defaults.items() if default is False)
@@ -26,7 +34,7 @@ def check(problem: Problem) -> Problem:
         problem = _autocast(problem)
     _check_gate_parameters(problem)
     if problem.cu_seqlens is not None:
-        _check_offsets(problem.cu_seqlens, problem.q)
+        check_packing(problem.cu_seqlens, problem.q)
     if problem.form == "decode":
         _check_decode(problem)
     elif problem.initial_state is not None:
@@ -69,14 +77,6 @@ def _check_gate_parameters(problem: Problem) -> None:
             if not problem.use_gate_in_kernel:
                 raise ValueError(f"{name} is used only with use_gate_in_kernel=True, got use_gate_in_kernel=False")
             check_shape(name, check_tensor(name, x, FLOATS, problem.q.device), "[HV]", (problem.v.shape[2],))
-
-
-def _check_offsets(cu_seqlens: Tensor, q: Tensor) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, INDICES, q.device)
-    if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(cu_seqlens.shape)}")
-    if q.shape[0] != 1:
-        raise ValueError(f"cu_seqlens describes sequences packed into B = 1, got B = {q.shape[0]}")
 
 
 def _check_state(name: str, problem: Problem, first_axis: str, count: int | None) -> Tensor:

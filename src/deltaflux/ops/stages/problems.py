@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deltaflux.runtime.checks import FLOATS, INDICES, check_rank, check_shape, check_tensor
+from deltaflux.runtime.checks import FLOATS, check_packing, check_rank, check_shape, check_tensor
 from deltaflux.runtime.dispatch import check_backend
 from deltaflux.runtime.sequences import count_blocks
 
@@ -152,11 +152,7 @@ def check_axes(problem: Problem, **shapes: str) -> dict[str, int]:
     for name, axes in shapes.items():
         check_rank(name, tensors[name], f"[{axes}]", axes.count(",") + 1)
     if offsets is not None:
-        check_tensor("cu_seqlens", offsets, INDICES, first.device)
-        if offsets.dim() != 1 or offsets.shape[0] == 0:
-            raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(offsets.shape)}")
-        if first.shape[0] != 1:
-            raise ValueError(f"cu_seqlens describes sequences packed into B = 1, got B = {first.shape[0]}")
+        check_packing(offsets, first)
 
     sizes = {"64": CHUNK, "N": count_sequences(first, offsets), "NT": count_chunks(first, offsets)}
     for name, axes in shapes.items():

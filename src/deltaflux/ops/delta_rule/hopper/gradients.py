@@ -176,7 +176,7 @@ def hopper_chunk_gradients(
     L2NORM: gl.constexpr,
     BETA_RANGE: gl.constexpr,
 ) -> None:
-    """`flags` are [blocks, HV, slices], for the reverse scan's programs. The last `singles` programs have runs of one."""
+    """`flags` are [blocks, HV, slices], from the reverse scan. The last `singles` programs have runs of one."""
     PASSES: gl.constexpr = (V + BLOCK - 1) // BLOCK
     key_heads, index = heads // group, gl.num_programs(0) - 1 - gl.program_id(0)
     item = gl.where(index < singles, index, singles + (index - singles) * run)

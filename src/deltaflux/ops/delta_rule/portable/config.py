@@ -49,9 +49,8 @@ def _precisions(problem: Problem, gpu: Gpu, training: bool) -> tuple[str, str]:
     eleven_bits, exact = ("ieee", "ieee") if gpu.amd else ("tf32", "split")
     if problem.v.dtype == torch.float32:
         return exact, exact
-    return "bf16" if (
-        working_dtype(problem) if training else problem.v.dtype
-    ) == torch.bfloat16 else eleven_bits, eleven_bits
+    dtype = working_dtype(problem) if training else problem.v.dtype
+    return "bf16" if dtype == torch.bfloat16 else eleven_bits, eleven_bits
 
 
 def choose_config(problem: Problem, gpu: Gpu, training: bool) -> Config:

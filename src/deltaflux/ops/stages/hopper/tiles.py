@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2
 
+from deltaflux.device.hopper.compat import copy_to_shared
 from deltaflux.device.hopper.layouts import PANEL
 from deltaflux.device.hopper.rings import await_step, make_ring
 from deltaflux.device.products import operand, split
 from deltaflux.ops.stages.portable.tiles import CHUNK, Chunk, gate_pointers, tile_pointers
 
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # Renamed in Triton 3.8.
 _VECTOR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _PIECE = gl.constexpr(16)
 
@@ -89,7 +89,7 @@ def fetch(
     """Start to copy a chunk, from column `first` on. What lies outside the sequence or the head becomes zero."""
     row, column = indices(CHUNK, tile.shape[1], _coalesced(tile.shape[1], tile.dtype))
     pointers, inside = tile_pointers(x, PITCH, WIDTH, chunk, head, row, first + column)
-    _copy(tile, pointers, inside)
+    copy_to_shared(tile, pointers, inside)
 
 
 @gluon.jit
@@ -103,7 +103,7 @@ def fetch_gate(
 ) -> None:
     """Start to copy G from row `first` on, with G_last for the rows past the chunk."""
     row = gl.minimum(first + gl.arange(0, vector.shape[0], _VECTOR), CHUNK - 1)
-    _copy(vector, gate_pointers(G, HEADS, chunk, head, row))
+    copy_to_shared(vector, gate_pointers(G, HEADS, chunk, head, row))
 
 
 @gluon.jit
