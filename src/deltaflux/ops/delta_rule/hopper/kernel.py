@@ -10,7 +10,7 @@ gate  2      1       done       G and beta                   loaded
 tile  4      2 or 1  loaded     T, P and the scan's vectors  ready
 scan  4      1 or 2  ready      o, over v                    done
 
-Rings are indexed by step, which in reverse starts at the last chunk. Programs never wait for each other.
+Rings are indexed by step, which in reverse starts at the last chunk. Programs wait only for earlier launches.
 """
 
 from triton.experimental import gluon

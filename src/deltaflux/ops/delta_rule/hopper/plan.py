@@ -30,6 +30,7 @@ NARROW = Config(scans=1, stages=4, registers=(144, 144), cost=1.72, summary_cost
 WIDE = Config(scans=2, stages=3, registers=(176, 136), cost=2.92, summary_cost=2.3)
 _CUT_COST = 14.0
 _COMPOSE_COST = 1.6  # For each cut of a sequence.
+_LEAST_PIECES = 5
 _LEAST_SPACING = 256
 _NEVER = 2**31 - 1
 
@@ -52,6 +53,12 @@ def slices(columns: int, config: Config) -> int:
     return -(-columns // (64 * config.scans))
 
 
+def _may_cut(problem: Problem, gpu: Gpu) -> bool:
+    """With many heads the pieces are so few that their summaries cost what they save."""
+    _, _, heads, values = problem.v.shape
+    return gpu.processors >= _LEAST_PIECES * heads * slices(values, configs(problem)[-1])
+
+
 def _estimate(problem: Problem, config: Config, gpu: Gpu) -> tuple[float, Schedule]:
     """The time if all sequences are equally long, and a schedule with a piece for each SM."""
     batch, tokens, heads, values = problem.v.shape
@@ -65,7 +72,7 @@ def _estimate(problem: Problem, config: Config, gpu: Gpu) -> tuple[float, Schedu
     cut += _CUT_COST + cuts * _COMPOSE_COST
     longest = math.ceil(64 * cut / config.cost)
     # The lengths are on the device. Looking for long sequences costs two launches, so it must be likely to find one.
-    if longest >= max(length, tokens / 2) or total > _NEVER // 2:
+    if not _may_cut(problem, gpu) or longest >= max(length, tokens / 2) or total > _NEVER // 2:
         return whole, Schedule(config)
     return cut if length > longest else whole, Schedule(config, cuts, spacing, longest)
 
@@ -77,8 +84,8 @@ def choose_schedule(problem: Problem, gpu: Gpu) -> Schedule:
 def most_cuts(problem: Problem, gpu: Gpu) -> int:
     """A bound with no branch on the length, which may be symbolic."""
     batch, tokens, heads, values = problem.v.shape
-    lanes = gpu.processors // (heads * slices(values, configs(problem)[-1]))
-    return torch.sym_min(max(lanes - 1, 0), batch * tokens // _LEAST_SPACING + 2)  # type: ignore[return-value]
+    pieces = gpu.processors // (heads * slices(values, configs(problem)[-1])) if _may_cut(problem, gpu) else 1
+    return torch.sym_min(pieces - 1, batch * tokens // _LEAST_SPACING + 2)  # type: ignore[return-value]
 
 
 def new_maps(problem: Problem, cuts: int) -> Tensor:
