@@ -149,12 +149,16 @@ def fla():
 def test_the_signatures_and_errors_are_flas(fla):
     for name in ("chunk_gated_delta_rule", "chunk_gdn", "fused_recurrent_gated_delta_rule", "fused_recurrent_gdn"):
         signatures = [inspect.signature(getattr(module, name)).parameters.values() for module in (ours, fla)]
-        assert [(p.name, p.kind, p.default) for p in signatures[0]] == [
-            (p.name, p.kind, p.default) for p in signatures[1]
-        ]
+        mine, theirs = ([(p.name, p.kind, p.default) for p in signature] for signature in signatures)
+        assert [*mine[: len(theirs) - 1], mine[-1]] == theirs  # FLA 0.6.0 has fewer options before **kwargs.
     for name, changes, error, _ in bad_calls():
         with pytest.raises(error):
             getattr(fla, name)(**PLAIN.inputs() | changes)
+
+
+def test_intermediate_states_are_refused():
+    with pytest.raises(NotImplementedError, match="return_intermediate_states must be False"):
+        ours.chunk_gated_delta_rule(**PLAIN.inputs(), return_intermediate_states=True)
 
 
 def test_registering_takes_both_forms(fla):

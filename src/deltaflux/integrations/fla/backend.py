@@ -30,23 +30,25 @@ class _Backend:
 
     def chunk_gated_delta_rule_verifier(self, *args: Any, **kwargs: Any) -> tuple[bool, str | None]:
         """A call that is declined goes on to FLA's other back ends."""
-        if (dict(zip(_PARAMETERS, args, strict=False)) | kwargs).get("cp_context") is not None:
-            return False, "deltaflux does not take cp_context"
+        given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+        if given.get("cp_context") is not None or given.get("return_intermediate_states"):
+            return False, "deltaflux does not take cp_context or return_intermediate_states"
         if unknown := kwargs.keys() - _KEYWORDS:
             return False, f"deltaflux does not take {', '.join(sorted(unknown))}"
         return True, None
 
 
 def _launch_recurrent(**arguments: Any) -> Any:
-    if channels.are_gated(arguments["gk"], arguments["gv"], arguments["beta"]):
+    in_place = arguments.keys() & {"out", "inplace_final_state"}
+    if in_place or channels.are_gated(arguments.get("gk"), arguments.get("gv"), arguments["beta"]):
         return _replaced[0](**arguments)
-    return fused_recurrent_gated_delta_rule(**arguments, use_gate_in_kernel=arguments["A_log"] is not None)
+    return fused_recurrent_gated_delta_rule(**arguments, use_gate_in_kernel=arguments.get("A_log") is not None)
 
 
 def register() -> None:
     """Make FLA's `chunk_gated_delta_rule` and `fused_recurrent_gated_delta_rule`, and so its layers, use deltaflux.
 
-    Calls with `cp_context`, gates for each channel or unknown keywords stay with FLA.
+    Calls with `cp_context`, `return_intermediate_states`, gates for each channel or unknown keywords stay with FLA.
     """
     version = importlib.import_module("fla").__version__
     if tuple(map(int, version.split(".")[:2])) < (0, 6):
@@ -55,7 +57,11 @@ def register() -> None:
         raise RuntimeError("register() would have no effect, because FLA_DISABLE_BACKEND_DISPATCH=1 is set")
     if not _replaced:
         backends, recurrent = map(importlib.import_module, ("fla.backends", _RECURRENT))
-        backends.register("gated_delta_rule")(type("Deltaflux", (_Backend, backends.BaseBackend), {}))
+        backend = type("Deltaflux", (_Backend, backends.BaseBackend), {})
+        try:
+            backends.register(importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule)(backend)
+        except KeyError:  # FLA 0.6.0 dispatches this function by the operation's name.
+            backends.register("gated_delta_rule")(backend)
         _replaced.append(getattr(recurrent, _LAUNCH))
         setattr(recurrent, _LAUNCH, _launch_recurrent)
 

@@ -64,13 +64,20 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     cp_context: Any = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`deltaflux.chunk_gated_delta_rule`, with an output of q's dtype.
 
-    `cu_seqlens_cpu` and `chunk_indices` repeat what `cu_seqlens` says, so they are not read. `kwargs` may hold
-    `use_gate_in_kernel`, `A_log`, `dt_bias`, `chunk_size` and `transpose_state_layout`.
+    `cu_seqlens_cpu` and `chunk_indices` repeat what `cu_seqlens` says, and the last three options only tune how FLA
+    runs, so none of them is read. `kwargs` may hold `use_gate_in_kernel`, `A_log`, `dt_bias`, `chunk_size` and
+    `transpose_state_layout`.
     """
+    if return_intermediate_states:
+        raise NotImplementedError("return_intermediate_states must be False: deltaflux.chunk_fwd_h gives those states")
     if "head_first" in kwargs:
         raise DeprecationWarning("head_first is no longer an argument: tensors are [B, T, H, ...]")
     state_v_first = _read_keywords(kwargs | {"cp_context": cp_context}, CHUNK_KEYWORDS, state_v_first)

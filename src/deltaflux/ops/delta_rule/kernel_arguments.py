@@ -30,7 +30,9 @@ class GateParts(NamedTuple):
 def new_states(problem: Problem, initial_state: Tensor | None, block: int, dtype: torch.dtype) -> Tensor:
     """Room for the states that a scan from `initial_state` saves. A traced size of 1 would be compiled in."""
     batch, tokens, heads, values = problem.v.shape
-    slots = (0 if initial_state is None else problem.sequences) + torch.sym_max((batch * tokens + block - 1) // block, 2)
+    slots = (0 if initial_state is None else problem.sequences) + torch.sym_max(
+        (batch * tokens + block - 1) // block, 2
+    )
     return problem.v.new_empty(slots, values, heads, problem.k.shape[3], dtype=dtype)
 
 
