@@ -30,7 +30,10 @@ def plain_chunked(inputs, head):
         inverse = torch.linalg.inv(torch.eye(len(g)) + (decay * (k @ k.T)).tril(-1).half().double())
         y = rounded(inverse) @ rounded(v - gate.exp() * (k @ rounded(state)))
         outputs.append(rounded(gate.exp() * (q @ rounded(state)) + rounded(decay * (q @ k.T)) @ rounded(y)))
-        state = gate[-1].exp() * state + k.T @ rounded((gate[-1] - gate).exp() * beta[:, None] * y)
+        # The last term is zero. Its gradient is the product of the state and its gradient, with both rounded.
+        keep = gate[-1].exp()
+        state = keep.detach() * state + rounded((keep - keep.detach()) * rounded(state.detach()))
+        state = state + k.T @ rounded((gate[-1] - gate).exp() * beta[:, None] * y)
     return torch.cat(outputs)[None, :, None], state[None, None]
 
 

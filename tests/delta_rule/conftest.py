@@ -1,6 +1,6 @@
 import pytest
 
-from cases import DEVICE
+from cases import BF16, DEVICE, FP16
 from deltaflux import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.problem import Problem
@@ -46,6 +46,13 @@ def backend(variant, monkeypatch):
     return name
 
 
+def _is_slow_to_interpret(v, function):
+    """The recurrent kernel works in float32 whatever its inputs are, so little is lost without float16."""
+    if function is recurrent_gated_delta_rule:
+        return v.dtype == FP16 or v.shape[0] * v.shape[1] > 330
+    return v.shape[3] > 256 and v.dtype != BF16
+
+
 @pytest.fixture
 def run(variant, backend):
     """Call the back end on a dict of inputs. Inputs outside its documented limits skip the test."""
@@ -54,6 +61,8 @@ def run(variant, backend):
     def call(inputs):
         if reason := backends.LIMITS[backend](Problem(**inputs)):
             pytest.skip(reason)
+        if backend == "triton" and DEVICE.type == "cpu" and _is_slow_to_interpret(inputs["v"], function):
+            pytest.skip("too slow in the interpreter")
         return function(**inputs, backend=backend)
 
     return call

@@ -34,16 +34,16 @@ from large import large
 pytestmark = pytest.mark.gpu
 
 
-def assert_equivalent(actual, expected, backend):
-    """Kernels give a sequence the same bits in any batch; cuBLAS need not."""
-    if backend == "torch":
+def assert_equivalent(actual, expected, variant):
+    """Kernels give a sequence that they do not cut the same bits in any batch; cuBLAS need not."""
+    if variant in ("torch", "hopper-cut"):
         assert result_error(actual, [x.double() for x in expected]) <= TOLERANCE[BF16]
     else:
         assert_same_bits(actual, expected)
 
 
 @large
-def test_offsets_beyond_32_bits(run, backend):
+def test_offsets_beyond_32_bits(run, variant):
     if torch.cuda.mem_get_info()[0] < 45 * 2**30:
         pytest.skip("needs 45 GiB")
     k = torch.randn(16, 17477, 64, 128, dtype=BF16, device=DEVICE)
@@ -52,7 +52,7 @@ def test_offsets_beyond_32_bits(run, backend):
     options = {"use_qk_l2norm_in_kernel": True, "output_final_state": True}
     assert k.numel() > 2**31
     last = [x[-1:].clone() for x in run(inputs | options)]
-    assert_equivalent(last, run({name: x[-1:].clone() for name, x in inputs.items()} | options), backend)
+    assert_equivalent(last, run({name: x[-1:].clone() for name, x in inputs.items()} | options), variant)
 
 
 @large

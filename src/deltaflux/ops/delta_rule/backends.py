@@ -110,7 +110,7 @@ def launch(
     """Run GPU kernels. The first call of a kind compiles whatever another length or batch size could choose."""
     device = problem.v.device
     dtypes = [x if x is None else x.dtype for x in inputs]
-    kind = (device, problem.k.shape[3], problem.v.shape[3], *dtypes, *options[1:])
+    kind = (device, problem.k.shape[3], problem.v.shape[2:], *dtypes, *options[1:])
     if kind not in _compiled_kinds:
         with ThreadPoolExecutor() as threads:
             [*threads.map(methodcaller("starter", device), planner(describe_gpu(device), True))]

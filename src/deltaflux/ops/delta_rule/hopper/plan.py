@@ -144,7 +144,9 @@ def plan_scan(
 
 def schedules(problem: Problem, gpu: Gpu, every: bool) -> list[Schedule]:
     """The call's own. With `every`, stand-ins for all that any length could choose, which are only for compiling."""
-    return [Schedule(config, cuts=2) for config in configs(problem)] if every else [choose_schedule(problem, gpu)]
+    if every:
+        return [Schedule(config, cuts=2 if _may_cut(problem, gpu) else 0) for config in configs(problem)]
+    return [choose_schedule(problem, gpu)]
 
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu, every: bool = False) -> list[Launch]:

@@ -28,7 +28,7 @@ from deltaflux.ops.delta_rule.portable.tiles import (
     add_key_products,
     chunk_tiles,
     load_factors,
-    matrix_pointers,
+    load_matrices,
     norm_factors,
 )
 from deltaflux.ops.delta_rule.problem import Problem, Scan
@@ -84,7 +84,10 @@ def _step(
     recalled, o = read
     inverse, scores, factors = chunk
     source = product(v, scores, PRECISION) if REVERSE else v.to(tl.float32)
-    y = product(source + recalled * factors.recall[None, :], inverse, PRECISION)
+    source += recalled * factors.recall[None, :]
+    y = product(source, inverse[0], PRECISION)
+    if len(inverse) > 1:
+        y += product(source, inverse[1], PRECISION)
     o = y * factors.beta[None, :] if REVERSE else o * factors.read[None, :] + product(y, scores, PRECISION)
 
     # Tensor cores truncate their sums, so the state itself is added last, outside the product.
@@ -190,8 +193,8 @@ def triton_chunk_scan(
             PRECISE: tl.constexpr = k.dtype.element_ty == tl.float32
             prepared = chunk_tiles(products, norms, decay, strength, PRECISE, INVERSE_PRECISION, REVERSE)
         else:
-            inverse, scores = matrix_pointers(matrices, base + chunk * heads, CHUNK)
-            prepared = tl.load(inverse), tl.load(scores), ahead
+            inverse, scores = load_matrices(matrices, base + chunk * heads, CHUNK)
+            prepared = inverse, scores, ahead
             following = tl.maximum(chunk - 1, 0) if REVERSE else tl.minimum(chunk + 1, chunks - 1)
             ahead = load_factors(vectors, base + following * heads, CHUNK)
             boundary = (chunk + REVERSE) * CHUNK

@@ -14,6 +14,7 @@ from deltaflux.device.gates import activate_gates, head_gates, inverse_norm, loa
 from deltaflux.device.products import invert_triangle, product
 from deltaflux.device.rows import Head, load_tile, row_squares, strided_head
 from deltaflux.device.sequences import locate_block
+from deltaflux.device.states import bfloat16_parts
 from deltaflux.ops.delta_rule.kernel_arguments import STRIDES, VARYING, gate_arguments, strided_rows, unit_of
 from deltaflux.ops.delta_rule.portable.config import Config, working_dtype
 from deltaflux.ops.delta_rule.problem import Problem
@@ -92,8 +93,8 @@ def chunk_tiles(
     PRECISE: tl.constexpr,
     INVERSE_PRECISION: tl.constexpr,
     REVERSE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, Factors]:
-    """T, P and the factors, from the results of `add_key_products` and `norm_factors`."""
+) -> tuple[tl.tuple, tl.tensor, Factors]:
+    """T in one part, P and the factors, from the results of `add_key_products` and `norm_factors`."""
     gram, scores, key, query = products + norms
     parts, between, before, after, total = gate_parts(g, PRECISE), 0.0, 0.0, 0.0, 0.0
     for i in tl.static_range(len(parts)):
@@ -111,15 +112,25 @@ def chunk_tiles(
         scores *= decay * strength[:, None] * query[None, :]
         factors = Factors(-since_start * key, since_start * query, until_end * strength, beta, total)
     joins = tl.where(row != column, -gram * key[None, :] * (decay * strength[:, None]), 0.0)
-    return invert_triangle(joins, INVERSE_PRECISION), scores, factors
+    return (invert_triangle(joins, INVERSE_PRECISION),), scores, factors
 
 
 @triton.jit
-def matrix_pointers(matrices: tl.tensor, number: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """To the prepared T and P of one chunk of one head."""
+def _matrix_pointers(matrices: tl.tensor, number: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """To the prepared P of one chunk of one head. T follows it, in bfloat16 as two parts, which similar keys need."""
+    COUNT: tl.constexpr = 3 if matrices.dtype.element_ty == tl.bfloat16 else 2
     index = tl.arange(0, CHUNK)
-    inverse = matrices + number.to(tl.int64) * (2 * CHUNK * CHUNK) + index[:, None] * CHUNK + index[None, :]
-    return inverse, inverse + CHUNK * CHUNK
+    return matrices + number.to(tl.int64) * (COUNT * CHUNK * CHUNK) + index[:, None] * CHUNK + index[None, :]
+
+
+@triton.jit
+def load_matrices(matrices: tl.tensor, number: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
+    """The parts of T, and P."""
+    pointers = _matrix_pointers(matrices, number, CHUNK)
+    inverse = (tl.load(pointers + CHUNK * CHUNK),)
+    if matrices.dtype.element_ty == tl.bfloat16:
+        inverse += (tl.load(pointers + 2 * CHUNK * CHUNK),)
+    return inverse, tl.load(pointers)
 
 
 @triton.jit
@@ -188,9 +199,10 @@ def triton_chunk_tiles(
             inverse, scores, factors = chunk_tiles(
                 products, norms, decay, strength, k.dtype.element_ty == tl.float32, INVERSE_PRECISION, REVERSE
             )
-            inverse_pointers, scores_pointers = matrix_pointers(matrices, chunk * heads + head, CHUNK)
-            tl.store(inverse_pointers, inverse)
-            tl.store(scores_pointers, scores)
+            pointers = _matrix_pointers(matrices, chunk * heads + head, CHUNK)
+            tiles = (scores,) + (bfloat16_parts(inverse[0]) if matrices.dtype.element_ty == tl.bfloat16 else inverse)
+            for i in tl.static_range(len(tiles)):
+                tl.store(pointers + i * CHUNK * CHUNK, tiles[i])
             target = vectors + (chunk * heads + head).to(tl.int64) * (_FACTORS * CHUNK) + tl.arange(0, CHUNK)
             for i in tl.static_range(_FACTORS):
                 tl.store(target + i * CHUNK, factors[i])
@@ -201,7 +213,8 @@ def plan(problem: Problem, config: Config, reverse: bool) -> Launch:
     batch, tokens, heads, _ = problem.v.shape
     _, _, key_heads, keys = problem.k.shape
     chunks, size = count_blocks(problem.cu_seqlens, batch, tokens, config.chunk), config.chunk
-    matrices = problem.v.new_empty(chunks, heads, 2, size, size, dtype=working_dtype(problem))
+    dtype = working_dtype(problem)
+    matrices = problem.v.new_empty(chunks, heads, 3 if dtype == torch.bfloat16 else 2, size, size, dtype=dtype)
     vectors = problem.v.new_empty(chunks, heads, _FACTORS.value, size, dtype=torch.float32)
     inputs = (*strided_rows(problem.q), *strided_rows(problem.k))
     options = (bool(problem.use_qk_l2norm_in_kernel), problem.beta_range, unit_of(problem.k))
