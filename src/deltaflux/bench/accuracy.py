@@ -1,5 +1,8 @@
 """The accuracy that every back end promises, and how it is measured."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,8 +31,18 @@ def relative_error(actual: Tensor, expected: Tensor, head_axis: int) -> float:
     return relative.max().item() if error.isfinite().all() else float("nan")
 
 
+def worst(errors: Iterable[float]) -> float:
+    """The largest, or NaN if there is one, which Python's `max` may pass over."""
+    return torch.tensor([*errors], dtype=torch.float64).max().item()
+
+
+def worst_error(actual: Any, expected: Any) -> float:
+    """Each is a tensor, or a sequence of tensors and None. A tensor's error is taken over the whole of it."""
+    given, exact = ([x] if isinstance(x, Tensor) else [y for y in x if y is not None] for x in (actual, expected))
+    return worst(relative_error(x[None], y[None], head_axis=0) for x, y in zip(given, exact, strict=True))
+
+
 def result_error(actual: tuple[Tensor, Tensor | None], expected: tuple[Tensor, Tensor | None]) -> float:
     """The worse of the errors of an output [B, T, HV, V] and a final state [N, HV, ., .], against float64 ones."""
     pairs = zip(actual, expected, (2, 1), strict=True)
-    errors = [relative_error(a, e, axis) for a, e, axis in pairs if a is not None and e is not None]
-    return torch.tensor(errors, dtype=torch.float64).max().item()
+    return worst(relative_error(a, e, axis) for a, e, axis in pairs if a is not None and e is not None)

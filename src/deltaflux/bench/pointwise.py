@@ -7,18 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltaflux.bench.accuracy import relative_error
+from deltaflux.bench.accuracy import worst_error
 from deltaflux.bench.job import Inputs, Job, Problems, training_step, with_keywords
 from deltaflux.bench.timing import Call
 
 Function = Callable[..., Any]
-
-
-def worst_error(actual: Any, expected: Any) -> float:
-    """Each is a tensor, or a sequence of tensors and None."""
-    given, exact = ([x] if isinstance(x, Tensor) else [y for y in x if y is not None] for x in (actual, expected))
-    errors = [relative_error(x[None], y[None], head_axis=0) for x, y in zip(given, exact, strict=True)]
-    return torch.tensor(errors).max().item()
 
 
 def _train(function: Function, inputs: Inputs) -> Call:

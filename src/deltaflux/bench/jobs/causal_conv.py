@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.functional import conv1d, silu
 
 from deltaflux import causal_conv1d, causal_conv1d_update
+from deltaflux.bench.accuracy import worst_error
 from deltaflux.bench.job import Inputs, Job, Problems, with_keywords
-from deltaflux.bench.pointwise import forward_and_training, worst_error
+from deltaflux.bench.pointwise import forward_and_training
 from deltaflux.ops.causal_conv import reference
 
 _WIDTH = 4

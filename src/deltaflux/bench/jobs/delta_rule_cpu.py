@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deltaflux import chunk_gated_delta_rule
-from deltaflux.bench.accuracy import relative_error
+from deltaflux.bench.accuracy import relative_error, worst
 from deltaflux.bench.inputs import Shape, make_inputs
 from deltaflux.bench.job import Inputs, Job, Problems, training_step
 from deltaflux.bench.jobs.delta_rule import JOBS as FORWARD_JOBS
@@ -91,7 +91,7 @@ def _training_checker(inputs: Inputs) -> Callable[[Any], float]:
     def error(results: Any) -> float:
         """The peer's gradients of repeated keys are summed first."""
         summed = [x.double().unflatten(2, (e.shape[2], -1)).sum(3) for x, e in zip(results, exact, strict=True)]
-        return torch.tensor([relative_error(x, e, 2) for x, e in zip(summed, exact, strict=True)]).max().item()
+        return worst(relative_error(x, e, 2) for x, e in zip(summed, exact, strict=True))
 
     return error
 

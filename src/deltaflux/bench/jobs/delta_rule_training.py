@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deltaflux import chunk_gated_delta_rule
 from deltaflux.bench import peers
-from deltaflux.bench.accuracy import GRADIENT_TOLERANCE, TOLERANCE, relative_error
+from deltaflux.bench.accuracy import GRADIENT_TOLERANCE, TOLERANCE, relative_error, worst
 from deltaflux.bench.inputs import RAGGED, Shape, make_inputs
 from deltaflux.bench.job import Inputs, Job, Problems, training_step
 from deltaflux.bench.timing import Call
@@ -60,8 +60,7 @@ def _checker(inputs: Inputs) -> Callable[[Any], float]:
 
     def error(results: Any) -> float:
         pairs = zip(results, heads.values(), exact, limits, strict=True)
-        errors = [relative_error(x[:, :, :count], e, 2) * TOLERANCE[dtype] / limit for x, count, e, limit in pairs]
-        return torch.tensor(errors).max().item()
+        return worst(relative_error(x[:, :, :count], e, 2) * TOLERANCE[dtype] / limit for x, count, e, limit in pairs)
 
     return error
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from deltaflux.bench import peers
-from deltaflux.bench.accuracy import relative_error
+from deltaflux.bench.accuracy import worst_error
 from deltaflux.bench.job import Inputs, Job, Problems
 from deltaflux.bench.timing import Call
 from deltaflux.integrations.transformers.patching import replacements
@@ -161,12 +161,7 @@ def _checker(inputs: Inputs) -> Callable[[Any], float]:
     wide = {name: x.float() for name, x in inputs.items() if isinstance(x, Tensor)}
     weights = {name: x.float() for name, x in inputs["weights"].items()}
     exact: Any = _bind(_call_layer, inputs | wide | {"weights": weights}, "transformers")()
-
-    def error(results: Sequence[Tensor]) -> float:
-        errors = [relative_error(x[None], y[None], head_axis=0) for x, y in zip(results, exact, strict=True)]
-        return torch.tensor(errors).max().item()
-
-    return error
+    return partial(worst_error, expected=exact)
 
 
 JOBS = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import deltaflux
-from deltaflux.bench.accuracy import relative_error
+from deltaflux.bench.accuracy import worst_error
 from deltaflux.bench.job import Inputs, Job, Problems, training_step, with_keywords
 from deltaflux.bench.timing import Call
 
@@ -82,12 +82,7 @@ def _job(bind: Callable[[Callable[..., Any], Inputs], Call]) -> Job:
     def checker(inputs: Inputs) -> Callable[[Any], float]:
         """The worst result or gradient, against float64."""
         exact: Any = bind(partial(_baseline, _two_pass), inputs | {x: inputs[x].double() for x in _LEAVES})()
-
-        def error(results: Any) -> float:
-            errors = [relative_error(x[None], y[None], head_axis=0) for x, y in zip(results, exact, strict=True)]
-            return torch.tensor(errors).max().item()
-
-        return error
+        return partial(worst_error, expected=exact)
 
     def peer(on_gpu: Scan, on_cpu: Scan, inputs: Inputs) -> Call:
         return bind(partial(_baseline, on_gpu if inputs["u"].is_cuda else on_cpu), inputs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltaflux.bench.accuracy import TOLERANCE, relative_error
+from deltaflux.bench.accuracy import TOLERANCE, relative_error, worst
 from deltaflux.bench.inputs import RAGGED, Shape, make_inputs
 from deltaflux.bench.job import Inputs, Job, Problems
 from deltaflux.bench.timing import Call
@@ -69,7 +69,7 @@ def _checker(definition: Callable[..., Any], inputs: Inputs) -> Callable[[Any], 
 
     def error_of(result: Any) -> float:
         pairs = [(result, exact)] if isinstance(exact, Tensor) else zip(result, exact, strict=False)
-        return torch.tensor([relative_error(a, e, head_axis=2) for a, e in pairs]).max().item()
+        return worst(relative_error(a, e, head_axis=2) for a, e in pairs)
 
     return error_of
 
