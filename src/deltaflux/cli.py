@@ -63,6 +63,8 @@ def _bench(options: argparse.Namespace) -> int:
         raise ValueError(f"the jobs are {', '.join(JOBS)}, got {', '.join(sorted(unknown))}")
     known = [(job, name) for job in options.jobs or JOBS for name in JOBS[job].problems(device.type == "cuda")]
     problems = [(job, name) for job, name in known if options.only in name]
+    if not known:
+        raise ValueError(f"these jobs have no problems for {runner.device_name(device)}: {', '.join(options.jobs)}")
     if not problems:
         raise ValueError(f"--only {options.only!r} matches none of: {', '.join(name for _, name in known)}")
     if options.plot and importlib.util.find_spec("matplotlib") is None:

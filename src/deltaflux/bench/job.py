@@ -27,6 +27,8 @@ class Job(NamedTuple):
     bind: Callable[[Callable[..., Any], Inputs], Call] = with_keywords  # Makes our timed call.
     tolerance: Mapping[torch.dtype, float] = TOLERANCE
     dtype: torch.dtype | None = None  # The default, if not the device's usual one.
+    shares_check: bool = False  # The check reads nothing but the result, so one serves every library.
+    plot: Callable[[Any, Mapping[str, float]], None] | None = None  # Draws the problems' leads on Matplotlib's axes.
 
 
 def training_step(function: Callable[..., Any], inputs: Inputs, names: Sequence[str], upstream: Tensor) -> Call:

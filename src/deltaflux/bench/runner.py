@@ -6,6 +6,7 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -56,8 +57,14 @@ def environment(device: torch.device, peers: Sequence[str] = ()) -> dict[str, st
     return {"device": device_name(device), OURS: deltaflux.__version__, **versions}
 
 
-def _measure(row: Measurement, inputs: Inputs, bind: Callable[[Inputs], timing.Call], tolerance: float) -> None:
-    error_of, call = JOBS[row.job].checker(inputs), bind(inputs)
+def _measure(
+    row: Measurement,
+    inputs: Inputs,
+    shared_check: Callable[[Any], float] | None,
+    bind: Callable[[Inputs], timing.Call],
+    tolerance: float,
+) -> None:
+    error_of, call = shared_check or JOBS[row.job].checker(inputs), bind(inputs)
     row.error = error_of(call())
     if not row.error <= tolerance:
         row.failure = f"error {row.error:.1e} is above {tolerance:.0e}"
@@ -83,17 +90,18 @@ def measure(
     """A variant of ours is a back end, "auto" or "compiled". Each library gets its own copy of the same inputs."""
     make_inputs = partial(JOBS[job].problems(device.type == "cuda")[problem], dtype, device)
     new_row = partial(Measurement, job, problem, str(dtype).removeprefix("torch."))
+    check = JOBS[job].checker(make_inputs()) if JOBS[job].shares_check else None
     for variant in variants:
         row = new_row(OURS if variant == "auto" else f"{OURS}:{variant}")
         try:
-            _measure(row, make_inputs(), partial(_bind_ours, job, variant), JOBS[job].tolerance[dtype])
+            _measure(row, make_inputs(), check, partial(_bind_ours, job, variant), JOBS[job].tolerance[dtype])
         except ValueError as refusal:
             row.failure = str(refusal)
         yield row
     for peer in (name for name in JOBS[job].peers if name in peers or name not in PACKAGES):
         row = new_row(peer)
         try:
-            _measure(row, make_inputs(), JOBS[job].peers[peer], _PEER_TOLERANCE)
+            _measure(row, make_inputs(), check, JOBS[job].peers[peer], _PEER_TOLERANCE)
         except Exception as error:  # A peer's fault is a result, and must not end the run.
             row.failure = f"{type(error).__name__}: {error}"
         yield row

@@ -31,6 +31,10 @@ PREFILL_SHAPES = (
     Shape(2, 8, (2048,)),
     Shape(2, 8, (32768,)),
     Shape(30, 30, (8192,), keys=96, values=192),
+    Shape(16, 32, (8192,), keys=64, values=64),
+    Shape(16, 32, (8192,), keys=64, values=128),
+    Shape(8, 16, (8192,), keys=128, values=256),
+    Shape(6, 6, (8192,), keys=256, values=512),
 )
 
 
@@ -76,6 +80,7 @@ JOBS = {
         _prefill_problems,
         {"fla": peers.fla_prefill, "flash_qla": peers.flash_qla_prefill, "flashinfer": peers.flashinfer_prefill},
         _rule_checker,
+        shares_check=True,
     ),
     "recurrent": Job(recurrent_gated_delta_rule, _recurrent_problems, {"fla": peers.fla_recurrent}, _rule_checker),
     "decode": Job(

@@ -66,4 +66,4 @@ def _checker(inputs: Inputs) -> Callable[[Any], float]:
 
 
 _PEERS = {"fla": partial(_peer, peers.fla_prefill), "flash_qla": partial(_peer, peers.flash_qla_prefill)}
-JOBS = {"training": Job(chunk_gated_delta_rule, _problems, _PEERS, _checker, bind=_step)}
+JOBS = {"training": Job(chunk_gated_delta_rule, _problems, _PEERS, _checker, bind=_step, shares_check=True)}
