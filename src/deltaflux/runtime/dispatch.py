@@ -46,6 +46,11 @@ def check_backend(backend: object) -> None:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
 
 
+def float64_limit(*dtypes: torch.dtype | None) -> str | None:
+    """The reason for a kernel to decline these dtypes, or None."""
+    return "it takes float32, float16 and bfloat16, got torch.float64" if torch.float64 in dtypes else None
+
+
 def choose(
     limits: Mapping[str, Callable[[Problem], str | None]], problem: Problem, device: torch.device, backend: str | None
 ) -> str:

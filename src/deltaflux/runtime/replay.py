@@ -115,13 +115,22 @@ def run_once(launches: Sequence["Launch"], first: Tensor) -> None:
 
 
 def run_and_record(
-    launches: Sequence["Launch"], inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Tensor | None]
+    launches: Sequence["Launch"],
+    inputs: Sequence[Any],
+    options: tuple[Any, ...],
+    outputs: Sequence[Tensor | None],
+    check_indices: Callable[[], None] | None = None,
 ) -> None:
     """Run launches, and remember them if they use only the call's inputs, its outputs and their own scratch.
 
-    An input that was copied for the kernel, or one passed twice, leaves the call unrecorded.
+    An input that was copied for the kernel, or one passed twice, leaves the call unrecorded. So does one with
+    offsets or slots in Triton's interpreter, which has no assertions: there `check_indices` runs before every call.
     """
     given = [x for x in inputs if x is not None]
+    interpreted = given[0].is_cpu and any(hasattr(launch, "kernel") for launch in launches)
+    if interpreted and check_indices is not None and not all(x.is_floating_point() for x in given):
+        check_indices()
+        return run_once(launches, given[0])
     numbers = {id(x): number for number, x in enumerate(given)}
     allocated = [x for x in outputs if x is not None and id(x) not in numbers]
     allocated += [x for launch in launches for x in launch.scratch]

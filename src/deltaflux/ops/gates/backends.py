@@ -41,9 +41,7 @@ def check(problem: Problem) -> Problem:
 
 
 def _triton_limit(problem: Problem) -> str | None:
-    if torch.float64 in (problem.a.dtype, problem.b.dtype, problem.g_dtype):
-        return "it takes float32, float16 and bfloat16, got torch.float64"
-    return None
+    return dispatch.float64_limit(problem.a.dtype, problem.b.dtype, problem.g_dtype)
 
 
 def uses_kernel(problem: Problem) -> bool:

@@ -13,19 +13,15 @@ from deltaflux.runtime.devices import describe_gpu
 from deltaflux.runtime.operation import Fields, Operation, Results
 
 
-def _dtype_limit(problem: Problem) -> str | None:
-    return "it takes float32, float16 and bfloat16, got torch.float64" if problem.u.dtype == torch.float64 else None
-
-
 def _triton_limit(problem: Problem) -> str | None:
     batch, tokens, inputs = problem.u.shape
     if batch * (tokens + 1) > 2**30 or max(inputs, *problem.C.shape) > 2**14:
         return "it takes up to 2^30 tokens, and widths up to 16,384"
-    return _dtype_limit(problem)
+    return dispatch.float64_limit(problem.u.dtype)
 
 
 def _cpu_limit(problem: Problem) -> str | None:
-    if (reason := _dtype_limit(problem)) or problem.backend == "cpu" or problem.lift == 1:
+    if (reason := dispatch.float64_limit(problem.u.dtype)) or problem.backend == "cpu" or problem.lift == 1:
         return reason
     from deltaflux.ops.ssm_scan.cpu.banded import few_diagonals
 

@@ -19,8 +19,8 @@ _PACKAGES = {"hopper": "hopper", "triton": "portable"}
 
 
 def _triton_limit(problem: Any) -> str | None:
-    if wide_dtype(problem) == torch.float64:
-        return "it takes float32, float16 and bfloat16, got torch.float64"
+    if reason := dispatch.float64_limit(wide_dtype(problem)):
+        return reason
     if problem[0].shape[3] > _MOST_KEYS:
         return f"it takes K up to {_MOST_KEYS}, got {problem[0].shape[3]}"
     return None
@@ -72,11 +72,7 @@ class _Stage(NamedTuple):
         kernels = importlib.import_module(f"{__package__}.{_PACKAGES[backend]}.{self.in_torch.__name__}")
         device, outputs = problem[0].device, problem.new_outputs()
         launches = kernels.plan(problem, outputs, describe_gpu(device), tf32)
-        if device.type == "cpu" and problem.cu_seqlens is not None:
-            _check_offsets(problem)  # The interpreter ignores device assertions, so every call is checked here.
-            replay.run_once(launches, problem[0])
-        else:
-            replay.run_and_record(launches, inputs, key, outputs)
+        replay.run_and_record(launches, inputs, key, outputs, lambda: _check_offsets(problem))
         return outputs  # type: ignore[no-any-return]
 
     def operation(self, name: str, tensors: str, options: str = "", results: int = 1) -> Operation:
