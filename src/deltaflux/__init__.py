@@ -2,14 +2,22 @@
 
 from deltaflux import integrations, nn, reference
 from deltaflux.ops.causal_conv.api import causal_conv1d, causal_conv1d_update
-from deltaflux.ops.delta_rule.api import chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule
+from deltaflux.ops.delta_rule.api import (
+    chunk_gated_delta_rule,
+    decode_gated_delta_rule,
+    prefill_gated_delta_rule,
+    recurrent_gated_delta_rule,
+)
 from deltaflux.ops.gated_rms_norm.api import gated_rms_norm
 from deltaflux.ops.gates.api import gated_delta_gates
 from deltaflux.ops.ssm_scan.api import ssm_scan
 from deltaflux.ops.stages.api import chunk_cumsum, chunk_fwd_h, chunk_fwd_o, chunk_kkt, chunk_w_u, solve_tril
+from deltaflux.runtime.pools import Checkpoints, Slots
 
 __version__ = "0.2.0"
 __all__ = [
+    "Checkpoints",
+    "Slots",
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_cumsum",
@@ -23,6 +31,7 @@ __all__ = [
     "gated_rms_norm",
     "integrations",
     "nn",
+    "prefill_gated_delta_rule",
     "recurrent_gated_delta_rule",
     "reference",
     "solve_tril",

@@ -24,7 +24,7 @@ from cases import (
 )
 from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule, reference
 from deltaflux.bench.accuracy import relative_error
-from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.delta_rule.problem import PLAIN_FIELDS, Problem
 from deltaflux.runtime.dispatch import why_unusable
 
 STEP = Case(tokens=1, batch=3, key_heads=2, heads=4, raw=True)
@@ -188,7 +188,7 @@ def test_compiled_equals_eager(decode, compile_fully, with_out):
 def test_opcheck():
     inputs = decode_inputs(STEP, slots=[4, -1, 2], pool_size=5)
     problem = Problem(initial_state=inputs.pop("state"), out=torch.zeros_like(inputs["v"]), form="decode", **inputs)
-    report = torch.library.opcheck(torch.ops.deltaflux.decode_gated_delta_rule.default, tuple(problem))
+    report = torch.library.opcheck(torch.ops.deltaflux.decode_gated_delta_rule.default, problem[:PLAIN_FIELDS])
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -7,7 +7,7 @@ import torch
 
 from cases import FP32, RAGGED, Case, assert_same_bits
 from deltaflux import chunk_gated_delta_rule
-from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.delta_rule.problem import PLAIN_FIELDS, Problem
 
 
 @pytest.mark.parametrize("final_state", [True, False])
@@ -58,6 +58,7 @@ def test_opcheck(gradients):
     inputs = Case(tokens=20, offsets=(0, 3, 20), raw=True, dtype=FP32).inputs()
     inputs["k"].requires_grad_(gradients)
     report = torch.library.opcheck(
-        torch.ops.deltaflux.gated_delta_rule.default, tuple(Problem(**inputs, backend="torch" if gradients else None))
+        torch.ops.deltaflux.gated_delta_rule.default,
+        Problem(**inputs, backend="torch" if gradients else None)[:PLAIN_FIELDS],
     )
     assert set(report.values()) == {"SUCCESS"}

@@ -175,7 +175,7 @@ def _call(operation: Operation, plain: Any, saving: Any, tensors: Fields, option
         return operation.run(tensors, options)
     problem = operation.check(operation.problem(*tensors, *options))
     if traced:
-        results = (saving if gradients else plain)(*problem)
+        results = (saving if gradients else plain)(*problem[: len(tensors) + len(options)])
         return _like(problem.new_outputs(), [results] if isinstance(results, Tensor) else results[: operation.results])
     if not operation.uses_kernel(problem):
         return operation.run_torch(problem)

@@ -5,12 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deltaflux.runtime.pools import CHECKPOINT_STEP, Checkpoints, Routes, Slots, as_slots, resolve, resolve_checkpoints
+
 BAD_OFFSETS = "cu_seqlens must not decrease, and must lie between 0 and T"
 LONG_SEQUENCE = "decode takes one token for each sequence, so cu_seqlens must rise by at most 1"
 BAD_SLOTS = "state_indices must be less than the number of slots"
+BAD_STOPS = "checkpoints.tokens must be rising multiples of 64 up to their sequence's length, and then zeros"
+BAD_ROWS = "checkpoints.slots must be less than the number of rows"
 
 
-def _require(valid: Tensor, message: str, detail: str, indices: Tensor) -> None:
+def require(valid: Tensor, message: str, detail: str, indices: Tensor) -> None:
     """Raise ValueError on the CPU; elsewhere, fail a device assertion."""
     if valid.device.type != "cpu":
         torch._assert_async(valid, message)
@@ -22,16 +26,42 @@ def check_offsets(cu_seqlens: Tensor, tokens: int, single: bool) -> None:
     """With `single`, no sequence may have more than one token."""
     lengths = cu_seqlens.diff()
     inside = ((cu_seqlens >= 0) & (cu_seqlens <= tokens)).all()
-    _require(inside & (lengths >= 0).all(), BAD_OFFSETS, f" = {tokens}", cu_seqlens)
+    require(inside & (lengths >= 0).all(), BAD_OFFSETS, f" = {tokens}", cu_seqlens)
     if single:
-        _require((lengths <= 1).all(), LONG_SEQUENCE, "", cu_seqlens)
+        require((lengths <= 1).all(), LONG_SEQUENCE, "", cu_seqlens)
 
 
-def check_slots(indices: Tensor, slots: int) -> None:
-    _require((indices < slots).all(), BAD_SLOTS, f", {slots}", indices)
-    if indices.device.type == "cpu":
-        used = indices[indices >= 0]
-        _require(torch.tensor(len(used.unique()) == len(used)), "state_indices must not repeat a slot", "", indices)
+def check_slots(indices: Tensor | Slots, size: int) -> None:
+    """Only the CPU looks for a slot that one sequence writes and another uses."""
+    slots = as_slots(indices)
+    for x in (slots.read,) if slots.write is None else (slots.read, slots.write):
+        require((x < size).all(), BAD_SLOTS, f", {size}", x)
+    if slots.read.is_cpu:
+        source, target, _ = resolve(slots, size)
+        if not _are_apart(target, source[source != target]):
+            raise ValueError(f"state_indices must not repeat a slot that is written, got {indices}")
+
+
+def check_checkpoints(
+    checkpoints: Checkpoints, cu_seqlens: Tensor | None, length: int, routes: Routes, pool: Tensor
+) -> None:
+    """Only the CPU looks for a row that is written twice, or that is also a slot in use."""
+    (tokens, rows), states = resolve_checkpoints(checkpoints, routes.padding), checkpoints.states
+    lengths = length if cu_seqlens is None else cu_seqlens.diff()[:, None]
+    inside = (tokens >= 0) & (tokens <= lengths) & (tokens % CHECKPOINT_STEP == 0)
+    earlier, later = tokens[:, :-1], tokens[:, 1:]
+    rising = (later == 0) | ((earlier > 0) & (earlier < later))
+    require(inside.all() & rising.all(), BAD_STOPS, "", checkpoints.tokens)
+    require((rows < len(states)).all(), BAD_ROWS, f", {len(states)}", rows)
+    if rows.is_cpu:
+        shared = (states.data_ptr(), states.stride(0)) == (pool.data_ptr(), pool.stride(0))
+        if not _are_apart(rows, torch.cat(routes[:2]) if shared else rows[:0]):
+            raise ValueError(f"checkpoints.slots must not repeat a row, or name a slot in use, got {rows}")
+
+
+def _are_apart(written: Tensor, others: Tensor) -> bool:
+    used = written[written >= 0]
+    return len(used.unique()) == len(used) and not torch.isin(others, used).any()
 
 
 def count_blocks(cu_seqlens: Tensor | None, batch: int, tokens: int, size: int) -> int:

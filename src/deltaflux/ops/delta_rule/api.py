@@ -2,11 +2,10 @@
 
 from numbers import Integral
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from deltaflux.ops.delta_rule import registration
+from deltaflux.ops.delta_rule import backends, registration
+from deltaflux.runtime.pools import Checkpoints, Slots, as_slots
 
 
 def chunk_gated_delta_rule(
@@ -28,6 +27,7 @@ def chunk_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     chunk_size: int = 64,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule over whole sequences, computed a chunk of tokens at a time.
@@ -53,6 +53,8 @@ def chunk_gated_delta_rule(
         cu_seqlens: [N + 1] int32 or int64 offsets of sequences packed into B = 1. Tokens outside every
             sequence give zeros.
         chunk_size: any positive integer. It cannot change the function, and each back end uses its own.
+        batch_invariant: make a sequence's bits independent of its neighbours and its place in the batch, and the
+            same if it is continued from its final state after a multiple of 64 tokens. It can be slower.
         backend: "hopper", "triton", "cpu" or "torch" to use that one or raise with its reason. None picks
             the fastest that accepts the call.
 
@@ -69,7 +71,7 @@ def chunk_gated_delta_rule(
         raise ValueError(f"chunk_size must be a positive integer, got {chunk_size}")
     tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
-    o, final_state = registration.run(tensors, (scale, output_final_state, *flags, backend, "chunk"))
+    o, final_state = registration.run(tensors, (scale, output_final_state, *flags, backend, "chunk", batch_invariant))
     return o, final_state
 
 
@@ -91,6 +93,7 @@ def recurrent_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The function of `chunk_gated_delta_rule`, with its arguments and results, computed token by token.
@@ -100,11 +103,12 @@ def recurrent_gated_delta_rule(
     """
     tensors = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
-    o, final_state = registration.run(tensors, (scale, output_final_state, *flags, backend, "recurrent"))
+    options = (scale, output_final_state, *flags, backend, "recurrent", batch_invariant)
+    o, final_state = registration.run(tensors, options)
     return o, final_state
 
 
-def decode_gated_delta_rule(
+def prefill_gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -112,7 +116,8 @@ def decode_gated_delta_rule(
     beta: Tensor,
     state: Tensor,
     *,
-    state_indices: Tensor | None = None,
+    state_indices: Tensor | Slots | None = None,
+    checkpoints: Checkpoints | None = None,
     out: Tensor | None = None,
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
@@ -123,6 +128,52 @@ def decode_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """Advance each sequence by any number of tokens, updating its state in place. There are no gradients.
+
+    It is `chunk_gated_delta_rule` with the arguments and result of `decode_gated_delta_rule`.
+
+    Args:
+        state: [N, HV, K, V], or a pool [slots, HV, K, V] with `state_indices`. It is never copied. Slots may lie any
+            distance apart, but on a GPU each must be contiguous and start on 16 bytes.
+        checkpoints: states to keep from within the sequences, for a prefix cache.
+    """
+    read, write, fresh, padding = as_slots(state_indices)
+    kept: tuple[Tensor | None, ...] = (None, None, None)
+    if checkpoints is not None:
+        if not isinstance(checkpoints, Checkpoints):
+            raise TypeError(f"checkpoints must be a Checkpoints or None, got {type(checkpoints).__name__}")
+        if checkpoints.states is None or checkpoints.tokens is None:
+            raise TypeError("checkpoints.states and checkpoints.tokens must be tensors, got None")
+        kept = (None if checkpoints.states is state else checkpoints.states, checkpoints.tokens, checkpoints.slots)
+    tensors = (q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, read, out, write, fresh, *kept)
+    flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
+    options = (scale, False, *flags, backend, "prefill", batch_invariant, padding)
+    return registration.in_place(backends.prefill, tensors, options)
+
+
+def decode_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    state_indices: Tensor | Slots | None = None,
+    out: Tensor | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Advance each sequence by one token, updating its state in place. There are no gradients.
@@ -133,7 +184,7 @@ def decode_gated_delta_rule(
         state: [N, HV, K, V], or a pool [slots, HV, K, V] with `state_indices`. It may have any strides and is
             never copied. Keep it in float32: a 16-bit state rounds slow decay away.
         state_indices: [N] int32 or int64. Sequence n uses slot `state_indices[n]`, and no two may use the same one.
-            A negative index is padding, which touches no slot and gives zeros.
+            A negative index is padding, which touches no slot and gives zeros. `Slots` can say more.
         out: where to write the output, shaped and typed like v.
         cu_seqlens: offsets of sequences packed into B = 1, each with one token or none.
         backend: "triton", "cpu", "torch" or None.
@@ -141,9 +192,11 @@ def decode_gated_delta_rule(
     Returns:
         The output, which is `out` if that was given.
     """
-    tensors = (q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, out)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
-    o = registration.decode(tensors, (scale, False, *flags, backend, "decode"))
-    if not torch.compiler.is_compiling():
-        increment_version((state, o))  # Autograd cannot see a kernel's writes, and must not use what it saved before.
-    return o
+    options = (scale, False, *flags, backend, "decode", batch_invariant)
+    if isinstance(state_indices, Slots):
+        read, write, fresh, padding = as_slots(state_indices)
+        routed = (q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, read, out, write, fresh, None, None, None)
+        return registration.in_place(backends.run, routed, (*options, padding))
+    tensors = (q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, out)
+    return registration.in_place(backends.run, tensors, options)

@@ -8,16 +8,14 @@ from operator import methodcaller
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from deltaflux.ops.delta_rule import generic, generic_decode
-from deltaflux.ops.delta_rule.inputs import check
-from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.delta_rule import generic, generic_decode, generic_prefill
+from deltaflux.ops.delta_rule.inputs import check, check_index_values
+from deltaflux.ops.delta_rule.problem import TENSORS, Problem
 from deltaflux.runtime import dispatch, replay
 from deltaflux.runtime.devices import Gpu, describe_gpu
 from deltaflux.runtime.operation import Fields, Results
-from deltaflux.runtime.sequences import check_offsets, check_slots
 
 if TYPE_CHECKING:
     from deltaflux.runtime.launch import Launch
@@ -28,9 +26,13 @@ _RECURRENT = "portable.recurrent"
 _compiled_kinds: set[tuple[object, ...]] = set()
 
 
+def _dtype_limit(problem: Problem) -> str | None:
+    return dispatch.float64_limit(problem.v.dtype)
+
+
 def _triton_limit(problem: Problem) -> str | None:
-    if problem.v.dtype == torch.float64:
-        return "it takes float32, float16 and bfloat16, got torch.float64"
+    if reason := _dtype_limit(problem):
+        return reason
     if problem.k.shape[3] > 256:
         return f"it takes K up to 256, got {problem.k.shape[3]}"
     if problem.k.shape[1] > 2**31 - 256:
@@ -40,7 +42,7 @@ def _triton_limit(problem: Problem) -> str | None:
 
 def _hopper_limit(problem: Problem) -> str | None:
     keys, values = problem.k.shape[3], problem.v.shape[3]
-    if problem.form != "chunk":
+    if not problem.chunked:
         return "it has only the chunked form"
     if problem.v.element_size() != 2:
         return f"it takes float16 and bfloat16, got {problem.v.dtype}"
@@ -50,20 +52,23 @@ def _hopper_limit(problem: Problem) -> str | None:
     return _triton_limit(problem)
 
 
-def _cpu_limit(problem: Problem) -> str | None:
-    return "it takes float32, float16 and bfloat16, got torch.float64" if problem.v.dtype == torch.float64 else None
-
-
 LIMITS: dict[str, Callable[[Problem], str | None]] = {
     "hopper": _hopper_limit,
     "triton": _triton_limit,
-    "cpu": _cpu_limit,
+    "cpu": _dtype_limit,
     "torch": lambda problem: None,
 }
 
 
+_NO_POOLS = {("prefill", "hopper"), ("prefill", "triton"), ("decode", "triton"), ("decode", "cpu")}
+"""The kernels that take neither `Slots` nor `Checkpoints`."""
+
+
 def choose(problem: Problem) -> str:
-    return dispatch.choose(LIMITS, problem, problem.q.device, problem.backend)
+    routed = problem.form == "prefill" or problem.padding != -1 or problem.write_indices is not None
+    lacking = {name for form, name in _NO_POOLS if form == problem.form and (routed or problem.fresh is not None)}
+    limits = LIMITS | dict.fromkeys(lacking, lambda problem: "it does not take a pool's routes")
+    return dispatch.choose(limits, problem, problem.q.device, problem.backend)
 
 
 def uses_kernel(problem: Problem) -> bool:
@@ -82,22 +87,21 @@ def recurrent_tokens(problem: Problem, backend: str) -> int:
     return 4 if backend == "triton" and problem.v.element_size() == 2 else 11
 
 
-def _check_index_values(problem: Problem) -> None:
-    if problem.cu_seqlens is not None:
-        check_offsets(problem.cu_seqlens, problem.v.shape[1], single=problem.form == "decode")
-    if problem.state_indices is not None and problem.initial_state is not None:
-        check_slots(problem.state_indices, problem.initial_state.shape[0])
-
-
 def run_torch(problem: Problem) -> tuple[Tensor, Tensor | None]:
-    _check_index_values(problem)
-    return (generic_decode.decode(problem), None) if problem.form == "decode" else generic.chunk_forward(problem)
+    check_index_values(problem)
+    if not problem.in_place:
+        return generic.chunk_forward(problem)
+    plain = problem.form == "decode" and problem.padding == -1 and problem.write_indices is problem.fresh is None
+    return generic_decode.decode(problem) if plain and not problem.batch_invariant else generic_prefill.prefill(
+        problem
+    ), None
 
 
 def plan(problem: Problem, backend: str, outputs: Results, gpu: Gpu, every: bool) -> list["Launch"]:
     """A call without gradients. With `every`, all that any length could launch."""
-    long = _CHUNKED[backend] if problem.form == "chunk" else _RECURRENT
-    short = long if problem.backend == "hopper" else _RECURRENT
+    long = _CHUNKED[backend] if problem.chunked else _RECURRENT
+    # The two kernels round differently, and T counts a sequence's neighbours too.
+    short = long if problem.backend == "hopper" or problem.batch_invariant or problem.form == "prefill" else _RECURRENT
     if every:
         return [launch for name in {short, long} for launch in kernels(name).plans(problem, *outputs, gpu)]
     name = short if problem.v.shape[1] <= recurrent_tokens(problem, backend) else long
@@ -116,19 +120,15 @@ def launch(
             [*threads.map(methodcaller("starter", device), planner(describe_gpu(device), True))]
         _compiled_kinds.add(kind)
     launches = planner(describe_gpu(device), False)
-    if problem.v.is_cuda or (problem.cu_seqlens is None and problem.state_indices is None):
-        replay.run_and_record(launches, inputs, options, outputs)
-    else:
-        _check_index_values(problem)  # Triton's interpreter has no device assertions, so every call needs this.
-        replay.run_once(launches, problem.v)
+    replay.run_and_record(launches, inputs, options, outputs, functools.partial(check_index_values, problem))
 
 
 def run(inputs: Fields, options: Fields) -> tuple[Tensor, Tensor | None]:
-    """`inputs` and `options` are the fields of a `Problem`, which a replayed call never needs to build."""
+    """`inputs` and `options` are those of `Problem.of`, which a replayed call never needs to build."""
     if results := replay.replay(inputs, options):
         return results  # type: ignore[no-any-return]
 
-    problem = check(Problem(*inputs, *options))
+    problem = check(Problem.of(inputs, options))
     if not uses_kernel(problem):
         return run_torch(problem)
     backend, outputs = choose(problem), problem.new_outputs()
@@ -137,3 +137,15 @@ def run(inputs: Fields, options: Fields) -> tuple[Tensor, Tensor | None]:
     else:
         launch(problem, functools.partial(plan, problem, backend, outputs), inputs, options, outputs)
     return outputs
+
+
+def prefill(inputs: Fields, options: Fields) -> tuple[Tensor, Tensor | None]:
+    """`run`, for an `out` that may not suit the chunked kernels: they need a dense one, and use it as scratch."""
+    out = inputs[TENSORS - 1]
+    if isinstance(out, Tensor):
+        start, size = out.data_ptr(), out.nbytes
+        overlaps = any([isinstance(x, Tensor) and 0 <= x.data_ptr() - start < size for x in inputs[:5]])
+        if overlaps or start % 16 or not out.is_contiguous():
+            check(Problem.of(inputs, options))
+            return out.copy_(run((*inputs[: TENSORS - 1], None, *inputs[TENSORS:]), options)[0]), None
+    return run(inputs, options)

@@ -34,12 +34,32 @@ class _Tiles(NamedTuple):
 
 
 def chunk_forward(problem: Problem) -> tuple[Tensor, Tensor | None]:
+    o, final = scan_states(as_packed(problem)[0] if problem.batch_invariant else problem, None)
+    return o.view(problem.v.shape), final.contiguous() if problem.output_final_state else None
+
+
+def as_packed(problem: Problem) -> tuple[Problem, Tensor]:
+    """The same call with B = 1, and its offsets."""
+    if problem.cu_seqlens is not None:
+        return problem, problem.cu_seqlens.long().contiguous()
+    offsets = torch.arange(problem.sequences + 1, device=problem.v.device) * problem.v.shape[1]
+    q, k, v, g, beta = (x.flatten(0, 1)[None] for x in problem[:5])
+    return problem._replace(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=offsets), offsets
+
+
+def scan_states(problem: Problem, stops: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The output, and each sequence's final state.
+
+    After those come the states that follow the `stops`: packed tokens that end a chunk of 64, or -1 for any state.
+    """
     _, tokens, heads, _ = problem.v.shape
     key_heads = problem.k.shape[2]
     if problem.initial_state is None:
         initial = problem.v.new_zeros((), dtype=problem.state_dtype).expand(problem.state_shape)
     else:
         initial = problem.initial_state.to(problem.state_dtype)
+    if stops is not None:
+        initial = torch.cat([initial, initial.new_zeros(len(stops), *initial.shape[1:])])
     initial = (initial.mT if problem.state_v_first else initial).unflatten(1, (key_heads, heads // key_heads))
 
     if tokens == 0 or problem.sequences == 0:
@@ -48,26 +68,41 @@ def chunk_forward(problem: Problem) -> tuple[Tensor, Tensor | None]:
         o, final = problem.v.new_zeros(problem.v.shape) + zero, initial.clone()
     else:
         with torch.autocast(problem.v.device.type, enabled=False):
-            o, final = _scan(problem, initial)
-    final = final.flatten(1, 2)
-    return o, (final.mT if problem.state_v_first else final).contiguous() if problem.output_final_state else None
+            o, final = _scan(problem, initial, stops)
+    return o, final.flatten(1, 2).mT if problem.state_v_first else final.flatten(1, 2)
 
 
-def _scan(problem: Problem, initial: Tensor) -> tuple[Tensor, Tensor]:
+def _sizes(problem: Problem) -> tuple[int, int]:
+    """The tokens of a chunk, and the chunks of a group.
+
+    PyTorch's rounding depends on the shapes of its operands, so invariant bits need the same shapes in every call.
+    """
+    tokens, longest = problem.v.shape[1], _FLOAT32_CHUNK if problem.v.dtype == torch.float32 else _CHUNK
+    if problem.batch_invariant:
+        return longest if problem.form != "decode" else 1, 1
+    if problem.cu_seqlens is None:
+        return min(longest, tokens), _GROUP
+    # Each packed sequence fills a whole number of chunks, so many short ones get short chunks. All divide 64.
+    return min(longest, 1 << max(8, 2 * tokens // problem.sequences).bit_length() - 1), _GROUP
+
+
+def _scan(problem: Problem, initial: Tensor, stops: Tensor | None) -> tuple[Tensor, Tensor]:
     """Carry one state through all chunks in turn. When packed, it is exchanged where a sequence starts and ends."""
-    tokens, sequences, packed = problem.v.shape[1], problem.sequences, problem.cu_seqlens is not None
-    # Each packed sequence fills a whole number of chunks, so many short ones get short chunks.
-    longest = _FLOAT32_CHUNK if problem.v.dtype == torch.float32 else _CHUNK
-    size = min(longest, max(8, 2 * tokens // sequences) if packed else tokens)
-    chunks = cut(problem.cu_seqlens, tokens, size, problem.v.device)
-    inputs = [chunks.gather(x).split(_GROUP, dim=1) for x in (problem.q, problem.k, problem.v, problem.g, problem.beta)]
+    (size, count), spare, packed = _sizes(problem), len(initial), problem.cu_seqlens is not None
+    chunks = cut(problem.cu_seqlens, problem.v.shape[1], size, problem.v.device)
+    inputs = [chunks.gather(x).split(count, dim=1) for x in (problem.q, problem.k, problem.v, problem.g, problem.beta)]
+    initial = initial.contiguous() if problem.batch_invariant else initial
 
-    # The spare last row takes the states of chunks that end no sequence.
+    # Each chunk's state goes to some rows of `final`, whose spare last row takes those that are not wanted.
     state, final = (initial[:1], torch.cat([initial, initial[:1]])) if packed else (initial, initial)
-    targets = torch.where(chunks.last, chunks.sequence, sequences)
+    targets = [torch.where(chunks.last, chunks.sequence, spare)]
+    if stops is not None:
+        ending = torch.where(stops >= 0, chunks.place[stops.clamp(0, len(chunks.place) - 1)] // size, len(chunks.last))
+        rows = torch.arange(problem.sequences, spare, device=stops.device)
+        targets.append(rows.new_full((len(chunks.last) + 1,), spare).index_copy_(0, ending, rows)[:-1])
     outputs = []
     for number, (q, k, v, g, beta) in enumerate(zip(*inputs, strict=True)):
-        group = slice(number * _GROUP, (number + 1) * _GROUP)
+        group = slice(number * count, (number + 1) * count)
         tiles = _prepare(problem, q, k, v, g, beta, chunks.present[group])
         starts = initial.index_select(0, chunks.sequence[group]).split(1) if packed else ()
         first, ends = chunks.first[group], []
@@ -75,9 +110,10 @@ def _scan(problem: Problem, initial: Tensor) -> tuple[Tensor, Tensor]:
             o, state = _step(torch.where(first[c], starts[c], state) if packed else state, _Tiles(*chunk))
             outputs.append(o.flatten(1, 2).transpose(1, 2).to(v.dtype))
             ends += [state] if packed else []
-        final = final.index_copy_(0, targets[group], torch.cat(ends)) if packed else state
+        for rows in targets if packed else ():
+            final.index_copy_(0, rows[group], torch.cat(ends))
     del inputs
-    return chunks.scatter(torch.stack(outputs, dim=1)), final[:sequences]
+    return chunks.scatter(torch.stack(outputs, dim=1)), final[:spare] if packed else state
 
 
 def _step(state: Tensor, tiles: _Tiles) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,8 @@ from deltaflux.runtime.checks import (
     check_writable,
 )
 from deltaflux.runtime.dispatch import check_backend, needs_gradients
+from deltaflux.runtime.pools import check_slot_tensors
+from deltaflux.runtime.sequences import check_checkpoints, check_offsets, check_slots
 
 _FLAGS = tuple(name for name, default in Problem._field_defaults.items() if default is False)
 
@@ -35,11 +37,22 @@ def check(problem: Problem) -> Problem:
     _check_gate_parameters(problem)
     if problem.cu_seqlens is not None:
         check_packing(problem.cu_seqlens, problem.q)
-    if problem.form == "decode":
-        _check_decode(problem)
+    if problem.in_place:
+        _check_in_place(problem)
     elif problem.initial_state is not None:
-        _check_state("initial_state", problem, "N", problem.sequences)
+        _check_state("initial_state", problem.initial_state, problem, "N", problem.sequences)
     return problem
+
+
+def check_index_values(problem: Problem) -> None:
+    """Raise ValueError on the CPU; elsewhere, fail a device assertion."""
+    offsets, tokens = problem.cu_seqlens, problem.v.shape[1]
+    if offsets is not None:
+        check_offsets(offsets, tokens, single=problem.form == "decode")
+    if problem.slots is not None:
+        check_slots(problem.slots, len(problem.pool))
+    if problem.checkpoints is not None:
+        check_checkpoints(problem.checkpoints, offsets, tokens, problem.routes(), problem.pool)
 
 
 def _check_options(problem: Problem) -> None:
@@ -79,32 +92,49 @@ def _check_gate_parameters(problem: Problem) -> None:
             check_shape(name, check_tensor(name, x, FLOATS, problem.q.device), "[HV]", (problem.v.shape[2],))
 
 
-def _check_state(name: str, problem: Problem, first_axis: str, count: int | None) -> Tensor:
+def _check_state(name: str, state: object, problem: Problem, first_axis: str, count: int | None) -> Tensor:
     """A state for each of `count` sequences, or a pool of any size with None."""
-    state = check_tensor(name, problem.initial_state, FLOATS, problem.q.device)
+    state = check_tensor(name, state, FLOATS, problem.q.device)
     axes = f"[{first_axis}, HV, V, K]" if problem.state_v_first else f"[{first_axis}, HV, K, V]"
     check_rank(name, state, axes, 4)
     check_shape(name, state, axes, (state.shape[0] if count is None else count, *problem.state_shape[1:]))
     return state
 
 
-def _check_decode(problem: Problem) -> None:
-    v, indices = problem.v, problem.state_indices
-    if problem.cu_seqlens is None and v.shape[1] > 1:
+def _check_in_place(problem: Problem) -> None:
+    v, slots = problem.v, problem.slots
+    if problem.form == "decode" and problem.cu_seqlens is None and v.shape[1] > 1:
         raise ValueError(f"decode takes one token for each sequence, got T = {v.shape[1]}")
-    if indices is None:
-        check_writable("state", _check_state("state", problem, "N", problem.sequences))
-    else:
-        check_writable("state", _check_state("state", problem, "slots", None))
-        check_tensor("state_indices", indices, INDICES, v.device)
-        check_shape("state_indices", indices, "[N]", (problem.sequences,))
+    first_axis = ("N", problem.sequences) if slots is None else ("slots", None)
+    check_writable("state", _check_state("state", problem.initial_state, problem, *first_axis))
+    if slots is not None:
+        check_slot_tensors(slots, problem.sequences, v.device)
+    if problem.checkpoint_states is not None or problem.checkpoint_tokens is not None:
+        _check_checkpoints(problem)
     if problem.out is not None:
         check_shape("out", check_tensor("out", problem.out, (v.dtype,), v.device), "[B, T, HV, V]", tuple(v.shape))
         check_writable("out", problem.out)
-    if needs_gradients((*problem.differentiable, problem.out)):
+    if needs_gradients((*problem.differentiable, problem.out, problem.checkpoint_states)):
+        other = "recurrent" if problem.form == "decode" else "chunk"
         raise ValueError(
-            "decode has no gradients, but an input requires them: call it under torch.no_grad(), "
-            "or use recurrent_gated_delta_rule"
+            f"{problem.form} has no gradients, but an input requires them: call it under torch.no_grad(), "
+            f"or use {other}_gated_delta_rule"
+        )
+
+
+def _check_checkpoints(problem: Problem) -> None:
+    device, sequences = problem.v.device, problem.sequences
+    tokens = check_tensor("checkpoints.tokens", problem.checkpoint_tokens, INDICES, device)
+    check_shape("checkpoints.tokens", tokens, "[N] or [N, M]", (sequences, *tokens.shape[1:2]))
+    states = problem.pool if problem.checkpoint_states is None else problem.checkpoint_states
+    check_tensor("checkpoints.states", states, (problem.state_dtype,), device)
+    check_writable("checkpoints.states", _check_state("checkpoints.states", states, problem, "rows", None))
+    if problem.checkpoint_slots is not None:
+        slots = check_tensor("checkpoints.slots", problem.checkpoint_slots, INDICES, device)
+        check_shape("checkpoints.slots", slots, "[N] or [N, M]", tuple(tokens.shape))
+    elif states.shape[0] < tokens.numel():
+        raise ValueError(
+            f"without slots, checkpoints.states needs a row for each of {tokens.numel()} tokens, got {states.shape[0]}"
         )
 
 

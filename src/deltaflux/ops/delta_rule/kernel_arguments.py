@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.launch import with_aligned_rows
+from deltaflux.device.pools import stride_unit
+from deltaflux.ops.delta_rule.problem import Problem, Scan
+from deltaflux.runtime import guard
+from deltaflux.runtime.launch import Launch, dense_and_aligned, with_aligned_rows
+from deltaflux.runtime.pools import slot_arguments, stop_arguments
 
 VARYING = (
     *("g", "beta", "A_log", "dt_bias", "cu_seqlens"),
@@ -14,6 +17,8 @@ VARYING = (
     *("tokens", "heads", "group"),
 )
 """Those of `gate_arguments` whose value or alignment must not be compiled in."""
+POOL_VARYING = ("state_stride", "checkpoint_stride", *guard.POOL_VARYING)
+"""The same for `pool_arguments`."""
 STRIDES = tuple(f"{name}_{axis}" for name in "qkv" for axis in ("batch", "token", "head"))
 
 
@@ -57,6 +62,53 @@ def gate_arguments(problem: Problem) -> tuple[Any, ...]:
         *problem.beta.stride(),
         *(tokens, heads, heads // problem.k.shape[2], problem.query_scale),
     )
+
+
+def pool_arguments(problem: Problem, scan: Scan) -> tuple[Any, ...]:
+    """The states at both ends of a scan, in a pool or not, and its checkpoints. `device.pools` reads them.
+
+    They are final_state, initial_state, state_stride, checkpoints, checkpoint_stride, and then `slot_arguments`
+    and `stop_arguments`.
+    """
+    if not problem.in_place:
+        states = (scan.final_state, dense_and_aligned(scan.initial_state))
+        size = problem.k.shape[3] * problem.v.shape[3]
+        return (
+            *states,
+            problem.v.shape[2] * size // stride_unit(size),
+            None,
+            0,
+            *slot_arguments(None, 0),
+            *stop_arguments(None),
+        )
+    pool, checkpoints = problem.pool, problem.checkpoints
+    kept = (None, 0) if checkpoints is None else _slots_of("checkpoints.states", checkpoints.states)
+    return (
+        pool,
+        *_slots_of("state", pool),
+        *kept,
+        *slot_arguments(problem.slots, len(pool)),
+        *stop_arguments(checkpoints),
+    )
+
+
+def _slots_of(name: str, x: Tensor) -> tuple[Tensor, int]:
+    """x, and its slots' stride as `device.pools.slot_pointers` takes it."""
+    unit = stride_unit(x.shape[2] * x.shape[3])
+    if not x[:1].is_contiguous() or x.data_ptr() % 16 or (len(x) > 1 and x.stride(0) % unit):
+        raise ValueError(
+            f"each slot of {name} must be contiguous and start on 16 bytes, got shape {list(x.shape)}, "
+            f"strides {list(x.stride())} and storage offset {x.storage_offset()}"
+        )
+    return x, x.stride(0) // unit
+
+
+def plan_guard(problem: Problem, o: Tensor, overlap: bool) -> list[Launch]:
+    """What goes before a forward scan: it asserts, and zeroes the rows of padding and of no sequence."""
+    if problem.state_indices is None and problem.checkpoint_tokens is None:
+        return guard.plan(problem.cu_seqlens, o, overlap)
+    indices = (*slot_arguments(problem.slots, len(problem.pool)), *stop_arguments(problem.checkpoints))
+    return [guard.plan_pool(problem.cu_seqlens, o, indices, overlap)]
 
 
 def shared_constants(problem: Problem) -> tuple[int, ...]:

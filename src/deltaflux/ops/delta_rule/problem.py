@@ -1,9 +1,11 @@
 """A call of the gated delta rule, in any of its forms."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from deltaflux.runtime.pools import Checkpoints, Routes, Slots, resolve
 
 
 class Gradients(NamedTuple):
@@ -50,7 +52,7 @@ class Problem(NamedTuple):
     beta: Tensor
     A_log: Tensor | None = None
     dt_bias: Tensor | None = None
-    initial_state: Tensor | None = None  # In decode, the state that is updated.
+    initial_state: Tensor | None = None  # In prefill and decode, the state that is updated.
     cu_seqlens: Tensor | None = None
     state_indices: Tensor | None = None
     out: Tensor | None = None
@@ -62,7 +64,46 @@ class Problem(NamedTuple):
     allow_neg_eigval: bool = False
     state_v_first: bool = False
     backend: str | None = None
-    form: str = "chunk"  # Or "recurrent" or "decode".
+    form: str = "chunk"  # Or "recurrent", "prefill" or "decode".
+    batch_invariant: bool = False
+    # The rest of `Slots`, and `Checkpoints`. They come last so that other calls need not pass them.
+    padding: int = -1
+    write_indices: Tensor | None = None
+    fresh: Tensor | None = None
+    checkpoint_states: Tensor | None = None  # None is also the pool itself.
+    checkpoint_tokens: Tensor | None = None
+    checkpoint_slots: Tensor | None = None
+
+    @classmethod
+    def of(cls, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> "Problem":
+        """From all of a call's tensors and all of its other fields."""
+        return cls(*inputs[:TENSORS], *options, *inputs[TENSORS:])
+
+    @property
+    def in_place(self) -> bool:
+        return self.form in ("prefill", "decode")
+
+    @property
+    def chunked(self) -> bool:
+        return self.form in ("chunk", "prefill")
+
+    @property
+    def pool(self) -> Tensor:
+        """The state of a call that works in place."""
+        assert self.initial_state is not None
+        return self.initial_state
+
+    @property
+    def slots(self) -> Slots | None:
+        read = self.state_indices
+        return None if read is None else Slots(read, self.write_indices, self.fresh, self.padding)
+
+    @property
+    def checkpoints(self) -> Checkpoints | None:
+        if self.checkpoint_tokens is None:
+            return None
+        states = self.pool if self.checkpoint_states is None else self.checkpoint_states
+        return Checkpoints(states, self.checkpoint_tokens, self.checkpoint_slots)
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
@@ -92,6 +133,10 @@ class Problem(NamedTuple):
     def state_dtype(self) -> torch.dtype:
         return torch.float64 if self.v.dtype == torch.float64 else torch.float32
 
+    def routes(self) -> Routes:
+        slots = self.slots or Slots(torch.arange(self.sequences, device=self.v.device))
+        return resolve(slots, len(self.pool))
+
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
         """The output and, if asked for, the final state. Apart from the caller's `out`, both are dense and new."""
         o = self.v.new_empty(self.v.shape) if self.out is None else self.out
@@ -103,3 +148,5 @@ class Problem(NamedTuple):
 
 TENSORS = Problem._fields.index("scale")
 """The number of leading fields that hold tensors."""
+PLAIN_FIELDS = Problem._fields.index("padding")
+"""The number of fields of a call that has neither `Slots` nor `Checkpoints`."""

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from deltaflux.runtime.cpu.vectors import jit
 from deltaflux.runtime.cpu.views import integer_at
+from deltaflux.runtime.pools import Slots
 from deltaflux.runtime.sequences import check_offsets, check_slots
 
 
 class Sequences(NamedTuple):
-    table: Any  # The batch index, first token, end and state slot of each. The longest come first, to balance threads.
+    table: Any  # What `sequence` and `route` read of each. The longest come first, to balance threads.
     size: int
     tokens: int
     longest: int
@@ -29,27 +30,39 @@ class Sequences(NamedTuple):
                 x[:, tokens] = 0
 
 
+def _list_routes(slots: Slots, pool: int) -> list[tuple[int, int, int]]:
+    """Lists find a fault far sooner than the checks that then name it."""
+    read, write, fresh, padding = slots
+    sources = [slot if slot > padding else -1 for slot in read.tolist()]
+    targets = sources if write is None else [slot if slot > padding else -1 for slot in write.tolist()]
+    written, routes = set(targets) - {-1}, [*zip(sources, targets, range(len(sources)), strict=True)]
+    shared = write is not None and any(source != target and source in written for source, target, _ in routes)
+    if shared or len(written) + targets.count(-1) < len(targets) or max(*sources, *written, -1) >= pool:
+        check_slots(slots, pool)
+    routes = [(-1, -1, -1) if route[0] == route[1] == -1 else route for route in routes]
+    return (
+        routes if fresh is None else [(-1, *x[1:]) if new else x for x, new in zip(routes, fresh.tolist(), strict=True)]
+    )
+
+
 def list_sequences(
     batch: int,
     tokens: int,
     cu_seqlens: Tensor | None,
-    indices: Tensor | None = None,
+    indices: Tensor | Slots | None = None,
     pool: int = 0,
     single: bool = False,
 ) -> Sequences:
     """For one sequence or more. Bad offsets or slots raise."""
-    # Lists find a fault far sooner than the checks that then name it.
-    slots: Sequence[int] = range(batch if cu_seqlens is None else cu_seqlens.shape[0] - 1)
-    if indices is not None:
-        slots = indices.tolist()
-        used = [slot for slot in slots if slot >= 0]
-        if max(slots) >= pool or len(set(used)) < len(used):
-            check_slots(indices, pool)
+    if indices is None:
+        routes = [(n, n, n) for n in range(batch if cu_seqlens is None else cu_seqlens.shape[0] - 1)]
+    else:
+        routes = _list_routes(indices if isinstance(indices, Slots) else Slots(indices), pool)
     if cu_seqlens is None:
-        rows = [(n, 0, tokens, slot) for n, slot in enumerate(slots)]
+        rows = [(n, 0, tokens, *route) for n, route in enumerate(routes)]
         return Sequences(array("q", chain(*rows)), batch, batch * tokens, tokens, ())
     offsets = cu_seqlens.tolist()
-    rows = [(0, start, end, slot) for (start, end), slot in zip(pairwise(offsets), slots, strict=True)]
+    rows = [(0, start, end, *route) for (start, end), route in zip(pairwise(offsets), routes, strict=True)]
     rows.sort(key=lambda row: row[1] - row[2])
     first, last, longest = offsets[0], offsets[-1], rows[0][2] - rows[0][1]
     if first < 0 or last > tokens or rows[-1][2] < rows[-1][1] or (single and longest > 1):
@@ -60,6 +73,12 @@ def list_sequences(
 
 @jit
 def sequence(table: int, n: int) -> tuple[int, int, int, int]:
-    """A row of the table at this address."""
-    row = table + 32 * n
+    """From row n of the table at this address: the batch index, first token, end, and slot to read or -1."""
+    row = table + 48 * n
     return integer_at(row, 0), integer_at(row, 1), integer_at(row, 2), integer_at(row, 3)
+
+
+@jit
+def route(table: int, n: int) -> tuple[int, int]:
+    """The rest of that row: the slot to write or -1, and the sequence's number in the call, or -1 for padding."""
+    return integer_at(table + 48 * n, 4), integer_at(table + 48 * n, 5)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.cpu.sequences import sequence
+from deltaflux.runtime.cpu.sequences import route, sequence
 from deltaflux.runtime.cpu.vectors import LANES, jit, vectors
 from deltaflux.runtime.cpu.views import View, view
 
@@ -27,6 +27,7 @@ class Call(NamedTuple):
     initial: View  # Rows go along K.
     o: View
     final: View
+    checkpoints: View
     heads: int
     group: int
     keys: int
@@ -38,6 +39,8 @@ class Call(NamedTuple):
     table: int  # The address of a row for each sequence, which `sequence` reads.
     members: int  # A task has this many value heads, in chunks all of one key head,
     slices: int  # and one of this many slices of V.
+    stops: int  # The address of [N, stop_count, 2]: the token and the row of each checkpoint.
+    stop_count: int
 
 
 def rows_view(x: Tensor | None) -> View:
@@ -64,9 +67,10 @@ def describe(problem: Problem, o: Tensor, final: Tensor | None) -> Call:
         state_view(problem, problem.initial_state),
         rows_view(o),
         state_view(problem, final),
+        state_view(problem, None if problem.checkpoints is None else problem.checkpoints.states),
     )
     options = (problem.use_qk_l2norm_in_kernel, problem.beta_range, problem.query_scale)
-    return Call._make((*views, heads, heads // key_heads, keys, values, *options, 0, 1, 1))
+    return Call._make((*views, heads, heads // key_heads, keys, values, *options, 0, 1, 1, 0, 0))
 
 
 class Split(NamedTuple):
@@ -94,7 +98,7 @@ class Task(NamedTuple):
     batch: int
     start: int
     end: int
-    slot: int
+    slot: int  # To read, or -1.
     head: int  # The first of its value heads.
     part: int  # Its slice of V,
     column: int  # which starts here,
@@ -110,3 +114,15 @@ def find_task(call: Call, index: int) -> Task:
     batch, start, end, slot = sequence(call.table, rest // groups)
     head, column, width = rest % groups * call.members, part * width, min(width, call.values - part * width)
     return Task(batch, start, end, slot, head, part, column, width, vectors(width), vectors(call.keys) * LANES)
+
+
+@jit
+def find_route(call: Call, index: int) -> tuple[int, int]:
+    """The `route` of a task's sequence."""
+    return route(call.table, index // call.slices // (call.heads // call.members))
+
+
+@jit
+def in_slot(task: Task, slot: int) -> Task:
+    batch, start, end, _, head, part, column, width, panels, depth = task
+    return Task(batch, start, end, slot, head, part, column, width, panels, depth)

@@ -1,6 +1,6 @@
 """The chunked forward kernel. A task takes a slice of V, for some value heads of one key head, through a sequence."""
 
-from deltaflux.ops.delta_rule.cpu.call import Call, Split, find_task
+from deltaflux.ops.delta_rule.cpu.call import Call, Split, Task, find_route, find_task, in_slot
 from deltaflux.ops.delta_rule.cpu.chunks import (
     CHUNK,
     FIXED,
@@ -15,10 +15,10 @@ from deltaflux.ops.delta_rule.cpu.chunks import (
     store_states,
 )
 from deltaflux.runtime.cpu.kernel import Kernel
-from deltaflux.runtime.cpu.panels import fetch_tiles, read_tiles, write_tiles
+from deltaflux.runtime.cpu.panels import clear, fetch_tiles, read_tiles, write_tiles
 from deltaflux.runtime.cpu.tiles import add_lower_product
 from deltaflux.runtime.cpu.vectors import Rows, jit, out_of_line, vectors
-from deltaflux.runtime.cpu.views import locate
+from deltaflux.runtime.cpu.views import integer_at, locate, write_matrix
 
 
 def workspace(call: Call, split: Split) -> int:
@@ -35,6 +35,19 @@ def _read_out(w: Rows, n: int, recalled: Rows, o: Rows) -> None:
 
 
 @jit
+def _checkpoint(call: Call, task: Task, number: int, stop: int, done: int, states: Rows) -> int:
+    """Keep the state if the sequence's checkpoint `stop` comes after `done` tokens. Returns the next one to come."""
+    entry = call.stops + 16 * (number * call.stop_count + stop)
+    if stop == call.stop_count or integer_at(entry, 0) != done:
+        return stop
+    if integer_at(entry, 1) >= 0:
+        kept = in_slot(task, integer_at(entry, 1))
+        store_states(call, call.checkpoints, kept, states, task.depth)
+        load_states(call, call.checkpoints, kept, states, task.depth)  # Storing may spoil the panels.
+    return stop + 1
+
+
+@jit
 def chunk_forward(call: Call, index: int, w: Rows) -> None:
     out_of_line()
     task = find_task(call, index)
@@ -44,8 +57,17 @@ def chunk_forward(call: Call, index: int, w: Rows) -> None:
     keys = queries + depth
     tiles = keys + depth
     states = tiles + panels * CHUNK
-    load_states(call, call.initial, task, states, depth)
-    early = (panels + 1) // 2
+    target, number = find_route(call, index)
+    if number < 0:
+        clear(tiles, panels)
+        for head in range(first, first + call.members):
+            write_matrix(call.o, locate(call.o, batch, head, start, column), end - start, width, tiles, 0, 1)
+        return
+    if task.slot < 0:
+        clear(states, call.members * panels * depth)
+    else:
+        load_states(call, call.initial, task, states, depth)
+    early, stop = (panels + 1) // 2, 0
     for token in range(start, end, CHUNK):
         n, key_head = min(CHUNK, end - token), first // call.group
         q, k = locate(call.q, batch, key_head, token, 0), locate(call.k, batch, key_head, token, 0)
@@ -71,7 +93,9 @@ def chunk_forward(call: Call, index: int, w: Rows) -> None:
                 advance(w, keys, depth, n, state, state, tile, keep, change)
                 _read_out(w, n, recalled, tile)
             write_tiles(call.o, o, n, width, tiles, CHUNK, False)
-    store_states(call, call.final, task, states, depth)
+        stop = _checkpoint(call, task, number, stop, token + n - start, states)
+    if target >= 0:
+        store_states(call, call.final, in_slot(task, target), states, depth)
 
 
 KERNEL = Kernel(chunk_forward, Call)

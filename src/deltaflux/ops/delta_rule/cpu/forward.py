@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.cpu import chunk_forward, recurrent
@@ -11,18 +12,20 @@ from deltaflux.ops.delta_rule.cpu.call import Split, describe, split
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.cpu.kernel import Launch, threads_for, use_huge_pages
 from deltaflux.runtime.cpu.sequences import list_sequences
+from deltaflux.runtime.pools import Checkpoints, Slots, resolve, resolve_checkpoints
+from deltaflux.runtime.sequences import check_checkpoints
 
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None) -> list[Launch]:
-    decode, chunked = problem.form == "decode", problem.form == "chunk"
-    final = problem.initial_state if decode else final_state
+    decode, chunked, in_place = problem.form == "decode", problem.chunked, problem.in_place
+    final, checkpoints = problem.pool if in_place else final_state, problem.checkpoints
     call = describe(problem, o, final)
     # Token by token, heads share nothing, so any that are neighbours can share a task.
     module, grouping = (chunk_forward, call) if chunked else (recurrent, call._replace(group=call.heads))
     run = module.KERNEL.bind(call)
     batch, tokens, heads, values = problem.v.shape
     pool, work = 0 if final is None else final.shape[0], 3 * heads * call.keys * values
-    dense = list_sequences(batch, tokens, None)
+    dense, padding = list_sequences(batch, tokens, None), problem.padding
 
     @functools.lru_cache(8)
     def schedule(total: int, longest: int, threads: int) -> tuple[Split, int]:
@@ -30,16 +33,27 @@ def plan(problem: Problem, o: Tensor, final_state: Tensor | None) -> list[Launch
         return parts, module.workspace(call, parts)
 
     def start(tensors: Sequence[Any]) -> None:
-        o, final, offsets, indices = tensors[-4:]
-        sequences = dense
-        if offsets is not None or indices is not None:
-            sequences = list_sequences(batch, tokens, offsets, indices, pool, decode)
+        o, final, kept, offsets, read, write, fresh, stop_tokens, stop_slots = tensors[8:]
+        sequences, slots = dense, None if read is None else Slots(read, write, fresh, padding)
+        if offsets is not None or read is not None:
+            sequences = list_sequences(batch, tokens, offsets, slots, pool, decode)
+        stops = {}
+        if stop_tokens is not None:
+            routes = resolve(slots or Slots(torch.arange(sequences.size, device="cpu")), pool)
+            given = Checkpoints(kept, stop_tokens, stop_slots)
+            check_checkpoints(given, offsets, tokens, routes, final)
+            entries = torch.stack(resolve_checkpoints(given, routes.padding), dim=2).contiguous()
+            stops = {"stops": entries.data_ptr(), "stop_count": entries.shape[1]}
+        if sequences.spare:
             sequences.zero_spare_rows([o])
-        if not decode:
+        if not in_place:
             use_huge_pages(o, final)
         table, count, total, longest, _ = sequences
         threads = threads_for(work * (total + count))
         (members, slices, _, tasks), workspace = schedule(total, longest, threads)
-        run(tensors, tasks * count, threads, workspace, table=table.buffer_info()[0], members=members, slices=slices)
+        address = table.buffer_info()[0]
+        run(tensors, tasks * count, threads, workspace, table=address, members=members, slices=slices, **stops)
 
-    return [Launch(start, (*problem.differentiable, o, final, problem.cu_seqlens, problem.state_indices))]
+    kept, *stops = checkpoints or (None, None, None)
+    indices = (problem.cu_seqlens, problem.state_indices, problem.write_indices, problem.fresh, *stops)
+    return [Launch(start, (*problem.differentiable, o, final, kept, *indices))]
