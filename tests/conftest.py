@@ -8,8 +8,10 @@ import torch
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
     import interpreter_repairs
+    import interpreter_speed
 
     interpreter_repairs.install()
+    interpreter_speed.install()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Make Triton's interpreter right in bfloat16, and quicker. test_interpreter.py guards these private patches.
+"""Make Triton's interpreter right in bfloat16. test_interpreter.py guards these private patches.
 
 The interpreter keeps bfloat16 as uint16 bit patterns, computes on those integers, and truncates when it narrows.
 """
@@ -22,24 +22,7 @@ def _narrow(data):
     return Handle(np.where(np.isnan(data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
 
 
-def _patch_once_a_launch():
-    """The interpreter patches `triton.language` again on every call of a helper, which takes most of its time."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_lang(fn):
-        if fn.__module__ not in patched:
-            patched.add(fn.__module__)
-            return patch(fn)
-
-    def run_grid(self, *arguments, **options):
-        patched.clear()
-        return launch(self, *arguments, **options)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, run_grid
-
-
 def install():
-    _patch_once_a_launch()
     dot, cast, patch_tensor = Builder.create_dot, Builder.cast_impl, interpreter._patch_lang_tensor
 
     def create_dot(self, a, b, *rest):
