@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deltaflux import distributed
+from deltaflux.distributed.agreement import Group, agree, describe, offsets_like, shared_errors, uncompiled
+from deltaflux.distributed.shard import Shard
 from deltaflux.nn.cache import GatedDeltaNetCache
 from deltaflux.ops.causal_conv.api import causal_conv1d, causal_conv1d_update
 from deltaflux.ops.delta_rule.api import chunk_gated_delta_rule, decode_gated_delta_rule
 from deltaflux.ops.gated_rms_norm.api import gated_rms_norm
-from deltaflux.runtime.checks import FLOATS, check_rank, check_shape, check_tensor
+from deltaflux.runtime.checks import FLOATS, check_packing, check_rank, check_shape, check_tensor
 from deltaflux.runtime.dispatch import check_backend
 
 
@@ -86,7 +89,7 @@ class GatedDeltaNet(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw the decay's parameters as Mamba-2 does: a rate up to 16, and a step from 0.001 to 0.1."""
-        uniform = partial(torch.rand, self.num_v_heads, dtype=torch.float32, device=self.A_log.device)
+        uniform = partial(torch.rand_like, self.A_log, dtype=torch.float32)  # Under FSDP2, a DTensor.
         step = 0.001 * 100 ** uniform()
         self.A_log.copy_((16 * (1 - uniform())).log())
         self.dt_bias.copy_(step.expm1().log())  # softplus(dt_bias) is the step.
@@ -98,8 +101,9 @@ class GatedDeltaNet(nn.Module):
 
     def new_cache(self, sequences: int) -> GatedDeltaNetCache:
         """A cache of sequences that have not begun, on the layer's device."""
-        dtype = torch.promote_types(self.o_norm.weight.dtype, torch.float32)
-        zeros = self.o_norm.weight.new_zeros
+        weight = self.o_norm.weight
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        zeros = partial(torch.zeros, dtype=weight.dtype, device=weight.device)
         return GatedDeltaNetCache(
             zeros(sequences, self.num_v_heads, self.head_v_dim, self.head_k_dim, dtype=dtype),
             tuple(zeros(sequences, conv.in_channels, conv.kernel_size[0] - 1) for conv in self._convolutions()),
@@ -112,19 +116,26 @@ class GatedDeltaNet(nn.Module):
         cache: GatedDeltaNetCache | None = None,
         *,
         cu_seqlens: Tensor | None = None,
+        group: Group = None,
     ) -> Tensor:
-        """Map [B, T, hidden_size] to the same shape. The host never waits for the GPU.
+        """Map [B, T, hidden_size] to the same shape. Without a group, the host never waits for the GPU.
 
         Args:
             attention_mask: [B, T], or longer with these tokens last. A token marked 0, wherever it stands, is skipped
                 as if it were not there, and gives zeros.
             cache: continue its sequences, and update it.
             cu_seqlens: [N + 1] offsets of sequences packed into B = 1, instead of a mask.
+            group: a process group or one-dimensional `DeviceMesh` whose ranks hold the tokens in order, as in
+                `deltaflux.distributed`. The cache and the offsets are then those of the whole sequences.
         """
-        self._check(hidden_states, attention_mask, cache, cu_seqlens)
+        shard = None if group is None else self._agree(hidden_states, attention_mask, cache, cu_seqlens, group)
+        if shard is None:
+            self._check(hidden_states, attention_mask, cache, cu_seqlens)
         batch, tokens, _ = hidden_states.shape
         if cache is not None and cache.state.requires_grad and not torch.is_grad_enabled():
             cache.detach()  # Or later gradients would skip this call on their way to earlier ones.
+        if shard is not None:
+            return self._output(self._run(hidden_states, cache, cu_seqlens, shard), hidden_states)
         keep = None if attention_mask is None else attention_mask[:, attention_mask.shape[1] - tokens :] != 0
         x = hidden_states if keep is None else torch.where(keep[..., None], hidden_states, 0)
         if cache is not None and tokens == 1 and cu_seqlens is None and not torch.is_grad_enabled():
@@ -153,6 +164,27 @@ class GatedDeltaNet(nn.Module):
             sequences = batch if offsets is None else offsets.shape[0] - 1
             shape = (sequences, self.num_v_heads, self.head_v_dim, self.head_k_dim)
             check_shape("cache.state", cache.state, "[N, HV, V, K]", shape)
+
+    @uncompiled
+    def _agree(
+        self, x: Tensor, mask: Tensor | None, cache: GatedDeltaNetCache | None, offsets: Tensor | None, group: Group
+    ) -> Shard:
+        with shared_errors(group):
+            if mask is not None:
+                raise ValueError("attention_mask must be None with a group: pack the sequences, and pass cu_seqlens")
+            if offsets is not None:
+                check_packing(offsets_like(offsets, x), check_tensor("hidden_states", x, FLOATS))
+            self._check(x, None, cache, offsets)
+            states = () if cache is None else (cache.state, *cache.conv_states)
+            arguments = {
+                "hidden_states": x,
+                "the layer": (self.extra_repr(), self.allow_neg_eigval, self.backend),
+                "autocast": torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type),
+                **{f"tensor {n} of the cache": state for n, state in enumerate(states)},
+                **dict(self.named_parameters()),
+            }
+            report = describe("GatedDeltaNet", arguments, ["hidden_states"], offsets)
+        return agree(group, report, x.device)
 
     def _convolutions(self) -> tuple[nn.Conv1d, ...]:
         return (self.q_conv1d, self.k_conv1d, self.v_conv1d) if self.use_short_conv else ()
@@ -183,24 +215,30 @@ class GatedDeltaNet(nn.Module):
             qkv[n] = update(qkv[n], past, conv.weight.squeeze(1), conv.bias)
         return decode_gated_delta_rule(**self._rule_arguments(x, qkv), state=cache.state, state_indices=slots)
 
-    def _run(self, x: Tensor, cache: GatedDeltaNetCache | None, cu_seqlens: Tensor | None) -> Tensor:
+    def _run(
+        self, x: Tensor, cache: GatedDeltaNetCache | None, cu_seqlens: Tensor | None, shard: Shard | None = None
+    ) -> Tensor:
         qkv = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
         options: dict[str, Any] = {"output_final_state": cache is not None, "cu_seqlens": cu_seqlens}
-        convolve = partial(causal_conv1d, activation="silu", backend=self.backend)
+        convolve: Any = causal_conv1d if shard is None else partial(distributed.causal_conv1d, group=shard)
+        rule: Any = (
+            chunk_gated_delta_rule if shard is None else partial(distributed.chunk_gated_delta_rule, group=shard)
+        )
+        convolve = partial(convolve, activation="silu", backend=self.backend)
         conv_states: list[Any] = []
         for n, conv in enumerate(self._convolutions()):
             past = None if cache is None else cache.conv_states[n]
             qkv[n], past = convolve(qkv[n], conv.weight.squeeze(1), conv.bias, initial_state=past, **options)
             conv_states.append(past)
         initial = None if cache is None else cache.state
-        o, state = chunk_gated_delta_rule(**self._rule_arguments(x, qkv), initial_state=initial, **options)
+        o, state = rule(**self._rule_arguments(x, qkv), initial_state=initial, **options)
         if cache is not None and state is not None:
             if torch.is_grad_enabled():
                 cache.state, cache.conv_states = state, tuple(conv_states)
             else:
                 for old, new in zip((cache.state, *cache.conv_states), (state, *conv_states), strict=True):
                     old.copy_(new)
-        return o
+        return o  # type: ignore[no-any-return]
 
     def _output(self, o: Tensor, x: Tensor) -> Tensor:
         if self.use_gate:

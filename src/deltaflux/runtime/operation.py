@@ -17,6 +17,8 @@ from deltaflux.runtime.dispatch import is_traced, needs_gradients
 Fields = tuple[Any, ...]
 Results = Sequence[Tensor | None]
 
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -39,6 +41,7 @@ class Operation:
     # For a backward pass that needs more than the inputs: allocate those tensors, and run while filling them.
     new_saved: Callable[[Any], Sequence[Tensor]] | None = None
     run_saving: Callable[[Any], tuple[Results, Sequence[Tensor]]] | None = None
+    axes: str = ""  # Along which DTensors may be sharded, as `dtensors` explains.
 
     @property
     def tensors(self) -> int:
@@ -75,6 +78,14 @@ def _backward(operation: Operation, fields: Fields, saved: Sequence[Tensor], gra
 def _per_field(fields: Fields, gradients: Sequence[Tensor]) -> list[Tensor | None]:
     remaining = iter(gradients)
     return [next(remaining) if _differentiable(x) else None for x in fields]
+
+
+def gradients_by_name(
+    operation: Operation, problem: Any, saved: Sequence[Tensor], gradients: Results
+) -> dict[str, Any]:
+    """The backward pass outside autograd: for each tensor field of a checked problem, a new gradient or None."""
+    computed = _per_field(problem[: operation.tensors], _backward(operation, problem, saved, gradients))
+    return dict(zip(problem._fields, computed, strict=False))
 
 
 class _Eager(torch.autograd.Function):
@@ -171,6 +182,10 @@ def _define_operators(operation: Operation) -> tuple[Any, Any]:
 
 def _call(operation: Operation, plain: Any, saving: Any, tensors: Fields, options: Fields) -> Any:
     traced, gradients = is_traced(tensors[0]), needs_gradients(tensors)
+    if (traced or not _PLAIN.issuperset(map(type, tensors))) and any([hasattr(x, "device_mesh") for x in tensors]):
+        from deltaflux.runtime.dtensors import call_locally
+
+        return call_locally(operation, partial(_call, operation, plain, saving), tensors, options)
     if not traced and not gradients:
         return operation.run(tensors, options)
     problem = operation.check(operation.problem(*tensors, *options))

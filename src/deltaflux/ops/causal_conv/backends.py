@@ -110,4 +110,5 @@ OPERATION = Operation(
     run=run,
     run_torch=run_torch,
     run_backward=run_backward,
+    axes="x=b.h weight=h. bias=h state=bh. cu_seqlens=. -> b.h bh.",
 )

@@ -38,6 +38,7 @@ OPERATION = Operation(
     run_backward=training.run_backward,
     new_saved=training.new_saved,
     run_saving=training.run_saving,
+    axes="q=b.h. k=b.h. v=b.h. g=b.h beta=b.h A_log=h dt_bias=h initial_state=bh.. cu_seqlens=. -> b.h. bh..",
 )
 run = register(OPERATION)
 

@@ -70,4 +70,5 @@ OPERATION = Operation(
     run=run,
     run_torch=generic.forward,
     run_backward=run_backward,
+    axes="x=*. gate=*. weight=. -> *.",
 )

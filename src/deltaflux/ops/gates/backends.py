@@ -89,4 +89,5 @@ OPERATION = Operation(
     run=run,
     run_torch=run_torch,
     run_backward=run_backward,
+    axes="a=*h b=*h A_log=h dt_bias=h -> *h *h",
 )
