@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ def test_errors():
 @forms
 def test_nothing_is_ignored(function):
     with pytest.raises(NotImplementedError, match="cp_context"):
-        function(**PLAIN.inputs(), cp_context=object())
+        function(**PLAIN.inputs(), cp_context=SimpleNamespace(layout="zigzag"))
     with pytest.raises(TypeError, match="use_gate_in_kernal"):
         function(**PLAIN.inputs(), use_gate_in_kernal=True)
 
@@ -168,7 +169,7 @@ def test_registering_takes_both_forms(fla):
     assert_same_bits(fla.chunk_gated_delta_rule(**inputs), chunk_gated_delta_rule(**inputs))
     assert_same_bits(fla.fused_recurrent_gated_delta_rule(**inputs), fused_recurrent_gated_delta_rule(**inputs))
     with pytest.raises(AssertionError, match="not supported for CP"):  # FLA's own words: the call stayed with it.
-        fla.chunk_gated_delta_rule(**inputs, cp_context=object())
+        fla.chunk_gated_delta_rule(**inputs, cp_context=SimpleNamespace(layout="zigzag"))
     with pytest.raises(ValueError, match="for Gated Delta Rule"):
         fla.chunk_gated_delta_rule(**inputs, use_cache=True, chunk_size=1)
     ours.unregister()

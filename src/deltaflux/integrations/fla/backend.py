@@ -5,7 +5,7 @@ import inspect
 import os
 from typing import Any
 
-from deltaflux.integrations.fla import channels
+from deltaflux.integrations.fla import channels, context
 from deltaflux.integrations.fla.functions import (
     CHUNK_KEYWORDS,
     chunk_gated_delta_rule,
@@ -31,8 +31,10 @@ class _Backend:
     def chunk_gated_delta_rule_verifier(self, *args: Any, **kwargs: Any) -> tuple[bool, str | None]:
         """A call that is declined goes on to FLA's other back ends."""
         given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-        if given.get("cp_context") is not None or given.get("return_intermediate_states"):
-            return False, "deltaflux does not take cp_context or return_intermediate_states"
+        if given.get("return_intermediate_states"):
+            return False, "deltaflux does not take return_intermediate_states"
+        if given.get("cp_context") is not None and (reason := context.why_refused(given["cp_context"])):
+            return False, reason
         if unknown := kwargs.keys() - _KEYWORDS:
             return False, f"deltaflux does not take {', '.join(sorted(unknown))}"
         return True, None
@@ -48,7 +50,8 @@ def _launch_recurrent(**arguments: Any) -> Any:
 def register() -> None:
     """Make FLA's `chunk_gated_delta_rule` and `fused_recurrent_gated_delta_rule`, and so its layers, use deltaflux.
 
-    Calls with `cp_context`, `return_intermediate_states`, gates for each channel or unknown keywords stay with FLA.
+    Calls with `return_intermediate_states`, gates for each channel, unknown keywords or a `cp_context` that deltaflux
+    refuses stay with FLA.
     """
     version = importlib.import_module("fla").__version__
     if tuple(map(int, version.split(".")[:2])) < (0, 6):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltaflux.integrations.fla import channels
+from deltaflux.integrations.fla import channels, context
 from deltaflux.ops.delta_rule import api
 from deltaflux.ops.delta_rule.problem import Problem
 
@@ -18,7 +18,7 @@ _RECURRENT_KEYWORDS = frozenset({"transpose_state_layout", "chunk_size", "cu_seq
 def _read_keywords(kwargs: dict[str, Any], known: frozenset[str], state_v_first: bool) -> bool:
     """Refuse what would be ignored, and return the states' layout, which has a deprecated second name."""
     if kwargs.pop("cp_context", None) is not None:
-        raise NotImplementedError("cp_context must be None: deltaflux does not take FLA's context parallelism")
+        raise NotImplementedError("cp_context must be None in the recurrent form: use chunk_gated_delta_rule")
     if unknown := [name for name in kwargs if name not in known]:
         raise TypeError(f"got keyword arguments that would have no effect: {', '.join(unknown)}")
     if "transpose_state_layout" not in kwargs:
@@ -74,30 +74,30 @@ def chunk_gated_delta_rule(
 
     `cu_seqlens_cpu` and `chunk_indices` repeat what `cu_seqlens` says, and the last three options only tune how FLA
     runs, so none of them is read. `kwargs` may hold `use_gate_in_kernel`, `A_log`, `dt_bias`, `chunk_size` and
-    `transpose_state_layout`.
+    `transpose_state_layout`. A `cp_context` of contiguous shards takes the place of `cu_seqlens`.
     """
     if return_intermediate_states:
         raise NotImplementedError("return_intermediate_states must be False: deltaflux.chunk_fwd_h gives those states")
     if "head_first" in kwargs:
         raise DeprecationWarning("head_first is no longer an argument: tensors are [B, T, H, ...]")
-    state_v_first = _read_keywords(kwargs | {"cp_context": cp_context}, CHUNK_KEYWORDS, state_v_first)
+    state_v_first = _read_keywords(kwargs, CHUNK_KEYWORDS, state_v_first)
     if kwargs.get("chunk_size", 64) not in (16, 32, 64):
         raise ValueError(f"chunk_size must be 16, 32 or 64, got {kwargs['chunk_size']}")
     raw_g, A_log = kwargs.get("use_gate_in_kernel", False), kwargs.get("A_log")
     if raw_g and A_log is None:
         raise AssertionError("use_gate_in_kernel=True needs A_log of shape [HV], got None")
-    o, final_state = api.chunk_gated_delta_rule(
-        *_one_dtype(q, k, v),
-        g,
-        beta,
-        scale,
-        initial_state,
-        bool(output_final_state),
-        bool(use_qk_l2norm_in_kernel),
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
+    options: dict[str, Any] = {
         **_gate_options(raw_g, A_log, kwargs.get("dt_bias"), use_beta_sigmoid_in_kernel, allow_neg_eigval),
-    )
+        "scale": scale,
+        "initial_state": initial_state,
+        "output_final_state": bool(output_final_state),
+        "use_qk_l2norm_in_kernel": bool(use_qk_l2norm_in_kernel),
+        "state_v_first": state_v_first,
+    }
+    if cp_context is None:
+        o, final_state = api.chunk_gated_delta_rule(*_one_dtype(q, k, v), g, beta, **options, cu_seqlens=cu_seqlens)
+    else:
+        o, final_state = context.run(cp_context, Problem(*_one_dtype(q, k, v), g, beta, **options))
     return o.to(q.dtype), final_state
 
 
