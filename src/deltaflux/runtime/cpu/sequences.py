@@ -1,5 +1,6 @@
 """A table of a call's sequences, made from checked offsets and slots. Kernels read it, and never the caller's own."""
 
+import functools
 from array import array
 from collections.abc import Sequence
 from itertools import chain, pairwise
@@ -30,19 +31,35 @@ class Sequences(NamedTuple):
                 x[:, tokens] = 0
 
 
-def _list_routes(slots: Slots, pool: int) -> list[tuple[int, int, int]]:
-    """Lists find a fault far sooner than the checks that then name it."""
-    read, write, fresh, padding = slots
-    sources = [slot if slot > padding else -1 for slot in read.tolist()]
-    targets = sources if write is None else [slot if slot > padding else -1 for slot in write.tolist()]
-    written, routes = set(targets) - {-1}, [*zip(sources, targets, range(len(sources)), strict=True)]
-    shared = write is not None and any(source != target and source in written for source, target, _ in routes)
-    if shared or len(written) + targets.count(-1) < len(targets) or max(*sources, *written, -1) >= pool:
-        check_slots(slots, pool)
-    routes = [(-1, -1, -1) if route[0] == route[1] == -1 else route for route in routes]
-    return (
-        routes if fresh is None else [(-1, *x[1:]) if new else x for x, new in zip(routes, fresh.tolist(), strict=True)]
-    )
+_Values = tuple[int, ...] | None
+
+
+def _list_routes(slots: tuple[tuple[int, ...], _Values, _Values, int], pool: int) -> list[Any] | None:
+    """Each sequence's source, target and number, or None for a fault."""
+    (read, write, fresh, padding), routes = slots, []
+    for n, named in enumerate(zip(read, write or read, strict=True)):
+        source, target = (slot if slot > padding else -1 for slot in named)
+        routes.append((-1 if fresh and fresh[n] else source, target, -1 if source == target == -1 else n))
+    written = [target for _, target, _ in routes if target >= 0]
+    others = {source for source, target, _ in routes if source != target}
+    apart = len(set(written)) == len(written) and others.isdisjoint(written)
+    return routes if apart and max(read + (write or ())) < pool else None
+
+
+@functools.lru_cache(16)
+def _list(batch: int, tokens: int, offsets: _Values, slots: Any, pool: int, single: bool) -> Sequences | None:
+    """None for a fault. A model's layers all ask for the same table."""
+    spans = [(n, 0, tokens) for n in range(batch)] if offsets is None else [(0, *ends) for ends in pairwise(offsets)]
+    routes = [(n, n, n) for n in range(len(spans))] if slots is None else _list_routes(slots, pool)
+    if routes is None:
+        return None
+    rows = sorted((span + route for span, route in zip(spans, routes, strict=True)), key=lambda row: row[1] - row[2])
+    first, last = (0, tokens) if offsets is None else (offsets[0], offsets[-1])
+    longest = rows[0][2] - rows[0][1]
+    if first < 0 or last > tokens or rows[-1][2] < rows[-1][1] or (single and offsets and longest > 1):
+        return None
+    spare = tuple(slice(start, end) for start, end in ((0, first), (last, tokens)) if start < end)
+    return Sequences(array("q", chain(*rows)), len(rows), batch * (last - first), longest, spare)
 
 
 def list_sequences(
@@ -54,21 +71,19 @@ def list_sequences(
     single: bool = False,
 ) -> Sequences:
     """For one sequence or more. Bad offsets or slots raise."""
-    if indices is None:
-        routes = [(n, n, n) for n in range(batch if cu_seqlens is None else cu_seqlens.shape[0] - 1)]
-    else:
-        routes = _list_routes(indices if isinstance(indices, Slots) else Slots(indices), pool)
-    if cu_seqlens is None:
-        rows = [(n, 0, tokens, *route) for n, route in enumerate(routes)]
-        return Sequences(array("q", chain(*rows)), batch, batch * tokens, tokens, ())
-    offsets = cu_seqlens.tolist()
-    rows = [(0, start, end, *route) for (start, end), route in zip(pairwise(offsets), routes, strict=True)]
-    rows.sort(key=lambda row: row[1] - row[2])
-    first, last, longest = offsets[0], offsets[-1], rows[0][2] - rows[0][1]
-    if first < 0 or last > tokens or rows[-1][2] < rows[-1][1] or (single and longest > 1):
+    offsets, slots = None if cu_seqlens is None else (*cu_seqlens.tolist(),), None
+    if isinstance(indices, Slots):
+        slots = (*[x if x is None else (*x.tolist(),) for x in indices[:3]], indices.padding)
+    elif indices is not None:
+        slots = ((*indices.tolist(),), None, None, -1)
+    sequences = _list(batch, tokens, offsets, slots, pool, single)
+    # Lists find a fault far sooner than the checks that then name it.
+    if sequences is None and indices is not None:
+        check_slots(indices, pool)
+    if sequences is None and cu_seqlens is not None:
         check_offsets(cu_seqlens, tokens, single)
-    spare = tuple(slice(start, end) for start, end in ((0, first), (last, tokens)) if start < end)
-    return Sequences(array("q", chain(*rows)), len(rows), last - first, longest, spare)
+    assert sequences is not None
+    return sequences
 
 
 @jit

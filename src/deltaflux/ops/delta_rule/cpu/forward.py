@@ -12,7 +12,7 @@ from deltaflux.ops.delta_rule.cpu.call import Split, describe, split
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.cpu.kernel import Launch, threads_for, use_huge_pages
 from deltaflux.runtime.cpu.sequences import list_sequences
-from deltaflux.runtime.pools import Checkpoints, Slots, resolve, resolve_checkpoints
+from deltaflux.runtime.pools import Checkpoints, Slots, as_slots, resolve, resolve_checkpoints
 from deltaflux.runtime.sequences import check_checkpoints
 
 
@@ -26,6 +26,7 @@ def plan(problem: Problem, o: Tensor, final_state: Tensor | None) -> list[Launch
     batch, tokens, heads, values = problem.v.shape
     pool, work = 0 if final is None else final.shape[0], 3 * heads * call.keys * values
     dense, padding = list_sequences(batch, tokens, None), problem.padding
+    routed = padding != -1 or problem.write_indices is not None or problem.fresh is not None
 
     @functools.lru_cache(8)
     def schedule(total: int, longest: int, threads: int) -> tuple[Split, int]:
@@ -34,12 +35,12 @@ def plan(problem: Problem, o: Tensor, final_state: Tensor | None) -> list[Launch
 
     def start(tensors: Sequence[Any]) -> None:
         o, final, kept, offsets, read, write, fresh, stop_tokens, stop_slots = tensors[8:]
-        sequences, slots = dense, None if read is None else Slots(read, write, fresh, padding)
+        sequences, slots = dense, Slots(read, write, fresh, padding) if routed else read
         if offsets is not None or read is not None:
             sequences = list_sequences(batch, tokens, offsets, slots, pool, decode)
         stops = {}
         if stop_tokens is not None:
-            routes = resolve(slots or Slots(torch.arange(sequences.size, device="cpu")), pool)
+            routes = resolve(as_slots(torch.arange(sequences.size, device="cpu") if read is None else slots), pool)
             given = Checkpoints(kept, stop_tokens, stop_slots)
             check_checkpoints(given, offsets, tokens, routes, final)
             entries = torch.stack(resolve_checkpoints(given, routes.padding), dim=2).contiguous()
