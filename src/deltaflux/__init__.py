@@ -1,6 +1,6 @@
 """Exact, fast kernels for linear-recurrent sequence layers."""
 
-from deltaflux import integrations, nn, reference
+from deltaflux import distributed, integrations, nn, reference
 from deltaflux.ops.causal_conv.api import causal_conv1d, causal_conv1d_update
 from deltaflux.ops.delta_rule.api import (
     chunk_gated_delta_rule,
@@ -27,6 +27,7 @@ __all__ = [
     "chunk_kkt",
     "chunk_w_u",
     "decode_gated_delta_rule",
+    "distributed",
     "gated_delta_gates",
     "gated_rms_norm",
     "integrations",
