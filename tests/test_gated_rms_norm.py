@@ -40,6 +40,7 @@ def compare(function, inputs):
 CASES = {
     "heads": {"shape": (2, 37, 3, 128)},
     "sigmoid": {"shape": (35, 192), "dtype": FP16, "activation": "sigmoid", "eps": 0.5},
+    "three-blocks": {"shape": (19, 75), "dtype": FP32, "weight": None},
     "one-row": {"shape": (5,), "dtype": FP32, "activation": "swish", "eps": 0},
     "no-weight": {"weight": None},
     "mixed": {"dtype": FP32, "gate": make()["gate"], "weight": make()["weight"].half()},

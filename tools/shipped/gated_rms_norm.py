@@ -9,7 +9,7 @@ from deltaflux.runtime.launch import Launch
 
 
 def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
-    for width, activation in ((128, "silu"), (8192, "sigmoid")):
+    for width, activation in ((192, "silu"), (8192, "sigmoid")):
         x = torch.zeros(3, 2, width, dtype=torch.bfloat16)
         problem = Problem(x, x, torch.zeros(width), 1e-6, activation, None)
         yield from portable.plan(problem, x)

@@ -22,7 +22,9 @@ def _inputs(tokens: int, heads: int, width: int, layout: str, dtype: torch.dtype
 
 def _problems(gpu: bool) -> Problems:
     sizes = [(tokens, 32, 128, "dense") for tokens in ((1, 256, 2048, 8192, 32768) if gpu else (1, 256, 2048))]
-    sizes += [(8192, 32, 128, "slice"), (8192, 30, 192, "dense"), (8192, 6, 512, "dense")] if gpu else []
+    if gpu:
+        heads = ((64, 64), (32, 96), (30, 192), (16, 256), (9, 384), (6, 512))
+        sizes += [(8192, 32, 128, "slice"), *((8192, count, width, "dense") for count, width in heads)]
     return {"{}x{}x{} {}".format(*size): partial(_inputs, *size) for size in sizes}
 
 

@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Sequence
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from deltaflux.ops.gated_rms_norm import generic
@@ -17,7 +16,7 @@ _MODULES = {"triton": "portable", "cpu": "cpu"}
 
 
 def _kernel_limit(problem: Problem) -> str | None:
-    return "it takes float32, float16 and bfloat16, got torch.float64" if problem.x.dtype == torch.float64 else None
+    return dispatch.float64_limit(problem.x.dtype)
 
 
 def _triton_limit(problem: Problem) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deltaflux.ops.gated_rms_norm.problem import Problem, as_rows
+from deltaflux.ops.gated_rms_norm.problem import Problem, as_heads
 from deltaflux.runtime.cpu.kernel import Kernel, Launch, threads_for, use_huge_pages
 from deltaflux.runtime.cpu.vectors import Rows, jit, sigmoid, splat, total, vectors
 from deltaflux.runtime.cpu.views import View, locate, read_matrix, view, write_matrix
@@ -149,7 +149,7 @@ def _task_rows(x: Tensor) -> tuple[int, int]:
 
 def _launch(kernel: Kernel, problem: Problem, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launch:
     """`inputs` and `outputs` are the tensors that follow the weight in a `Call`."""
-    shaped, tensors = zip(*map(as_rows, (*inputs, *outputs)), strict=True)
+    shaped, tensors = zip(*map(as_heads, (*inputs, *outputs)), strict=True)
     views = [view(x, 0, None, 1, 2) for x in shaped] + [View()] * (6 - len(shaped))
     (tokens, heads, width), (tasks, each), written = shaped[0].shape, _task_rows(problem.x), len(outputs)
     step = -(-_STEP // width)

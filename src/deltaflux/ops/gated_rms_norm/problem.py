@@ -8,6 +8,7 @@ from torch import Tensor
 
 from deltaflux.runtime.checks import FLOATS, check_shape, check_tensor
 from deltaflux.runtime.dispatch import check_backend
+from deltaflux.runtime.rows import as_rows
 
 
 class Problem(NamedTuple):
@@ -42,7 +43,6 @@ def check(problem: Problem) -> Problem:
     return problem
 
 
-def as_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x as [tokens, heads, V], and the tensor to pass for it, which is x itself unless that took a copy."""
-    rows = x.reshape(-1, *(x.shape[-2:] if x.dim() > 1 else (1, len(x))))
-    return rows, x if rows.data_ptr() == x.data_ptr() else rows
+def as_heads(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`as_rows` for [tokens, heads, V]."""
+    return as_rows(x, x.shape[-2] if x.dim() > 1 else 1, x.shape[-1])

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from deltaflux.device.gates import decay_gate, decay_gate_gradients, gate_parameters, sigmoid, sigmoid_gradient
 from deltaflux.runtime.launch import Launch, dense_and_aligned, is_aligned
+from deltaflux.runtime.rows import as_rows
 
 _TILE = 512
 _MOST_COLUMNS = 64
@@ -73,12 +74,6 @@ def row_blocks(a: Tensor) -> int:
     return -(-(a.numel() // a.shape[-1]) // _tile(a.shape[-1])[0])
 
 
-def _as_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x as [rows, heads], and the tensor to pass for it, which is x itself unless that took a copy."""
-    rows = x.reshape(-1, x.shape[-1])
-    return rows, x if rows.data_ptr() == x.data_ptr() else rows
-
-
 def plan(
     a: Tensor,
     b: Tensor,
@@ -88,7 +83,8 @@ def plan(
     backward: tuple[Tensor, Tensor, Tensor] | tuple[None, None, None] = (None, None, None),
 ) -> Launch:
     """`backward` holds the gradients of g and beta, and float32 sums of shape [row_blocks, 2, HV]."""
-    heads, ((a_rows, a), (b_rows, b)) = a.shape[-1], map(_as_rows, (a, b))
+    heads = a.shape[-1]
+    (a_rows, a), (b_rows, b) = as_rows(a, heads), as_rows(b, heads)
     rows, columns = _tile(heads)
     parameters = (A_log.contiguous(), None if dt_bias is None else dt_bias.contiguous())
     return Launch(
