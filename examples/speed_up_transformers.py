@@ -33,14 +33,14 @@ def milliseconds(call: Callable[[], Tensor]) -> float:
 
 
 @torch.no_grad()
-def measure(model: torch.nn.Module, prompt: Tensor) -> tuple[Tensor, dict[str, float]]:
-    """The logits after the prompt, and the times to read it and to generate."""
+def measure(model: torch.nn.Module, prompt: Tensor) -> tuple[list[Tensor], dict[str, float]]:
+    """The logits after the prompt and the generated tokens, and the time that each takes."""
     length = {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
     calls = {
-        f"read {prompt.shape[1]:,} tokens": lambda: model(prompt, logits_to_keep=1).logits,
-        f"generate {STEPS} tokens": lambda: model.generate(prompt[:, :8], do_sample=False, **length),
+        f"read {prompt.shape[1]:,} tokens": lambda: model(prompt, logits_to_keep=1).logits.float(),
+        f"generate {STEPS} tokens": lambda: model.generate(prompt[:, :8], do_sample=False, **length)[:, -STEPS:],
     }
-    return model(prompt, logits_to_keep=1).logits.float(), {name: milliseconds(call) for name, call in calls.items()}
+    return [call() for call in calls.values()], {name: milliseconds(call) for name, call in calls.items()}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -54,18 +54,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
     model = load(options.model, dtype).to(device).eval()
     prompt = torch.randint(model.get_input_embeddings().num_embeddings, (1, options.tokens), device=device)
-    expected, before = measure(model, prompt)
+    (expected, expected_tokens), before = measure(model, prompt)
 
     # These are the two lines.
     from deltaflux.integrations.transformers import patch
 
     patch()
 
-    logits, after = measure(model, prompt)
+    (logits, tokens), after = measure(model, prompt)
     print(f"{type(model).__name__} on {device}, {dtype}")
     for name in before:
         print(f"{name:<22}{before[name]:9.1f} ms -> {after[name]:9.1f} ms   {before[name] / after[name]:.2f}x")
-    print(f"The logits differ by {(logits - expected).norm() / expected.norm():.1e} of their norm.")
+    difference, same = (logits - expected).norm() / expected.norm(), (tokens == expected_tokens).sum()
+    print(f"The logits differ by {difference:.1e} of their norm, and {same} of {STEPS} generated tokens are the same.")
 
 
 if __name__ == "__main__":

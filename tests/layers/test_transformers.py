@@ -91,12 +91,13 @@ def calls(monkeypatch):
         seen.add(function.__name__)
         return function(*args, **kwargs)
 
-    for name in RUN | STEP:
+    for name in RUN | TRAIN | STEP:
         monkeypatch.setattr(layer, name, functools.partial(spy, getattr(layer, name)))
     return seen
 
 
 RUN = {"causal_conv1d", "chunk_gated_delta_rule", "gated_rms_norm"}
+TRAIN = {"causal_conv1d_split", "chunk_gated_delta_rule", "gated_rms_norm"}  # With one projection for q, k and v.
 STEP = {"causal_conv1d_update", "decode_gated_delta_rule", "gated_rms_norm"}
 
 
@@ -119,7 +120,8 @@ def test_logits_gradients_and_generated_tokens(family, calls):
     assert not calls
     patch(family)
     assert_near(with_gradients(model, model(**inputs).logits), expected)
-    assert calls == RUN
+    assert calls == (TRAIN if patching.FAMILIES[family].project is layer.project_qwen3_5 else RUN)
+    calls.clear()
     assert_same_generation(generate(model, left_padded()), generated)
     assert calls == RUN | STEP
 
@@ -284,7 +286,9 @@ def test_the_example_on_a_saved_model(tmp_path, capsys):
     make_model("qwen3_5").save_pretrained(tmp_path)
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/speed_up_transformers.py"))
     example["main"]([str(tmp_path), "--tokens", "20"])
-    difference = re.search(r"read 20 tokens .*x\ngenerate .*x\nThe logits differ by (\S+)", capsys.readouterr().out)[1]
+    report = r"read 20 tokens .*x\ngenerate .*x\nThe logits differ by (\S+) .* (\d+) of 16 generated tokens"
+    difference, same = re.search(report, capsys.readouterr().out).groups()
+    assert same == "16" or DEVICE.type == "cuda"
     assert 0 < float(difference) < (0.1 if DEVICE.type == "cuda" else 1e-4)
 
 

@@ -176,6 +176,7 @@ JOBS = {
         _checker,
         _bind,
         _TOLERANCE,
+        shares_check=True,
     )
     for mode in _GPU_SHAPES
 }

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from deltaflux.integrations.transformers.packing import OFFSETS, document_offsets
 from deltaflux.ops.causal_conv.api import causal_conv1d, causal_conv1d_update
+from deltaflux.ops.causal_conv.split import causal_conv1d_split
 from deltaflux.ops.delta_rule.api import chunk_gated_delta_rule, decode_gated_delta_rule
 from deltaflux.ops.gated_rms_norm.api import gated_rms_norm
+from deltaflux.runtime.dispatch import needs_gradients
 
 
 class Projections(NamedTuple):
@@ -131,18 +133,18 @@ def _step(layer: Any, x: Projections, entry: Any) -> Tensor:
     return o
 
 
-def _convolve(layer: Any, parts: Sequence[Tensor], past: Tensor | None, offsets: Tensor | None) -> list[Tensor]:
-    """Each part on its own channels, which saves joining them."""
-    sizes = [x.shape[2] for x in parts]
+def _convolve(layer: Any, parts: Sequence[Tensor], past: Tensor | None, offsets: Tensor | None) -> Sequence[Tensor]:
+    """Each part on its own channels, which saves joining them. In training, a whole projection comes back in parts."""
+    sizes, weights, biases = [x.shape[2] for x in parts], layer.conv1d.weight.squeeze(1), layer.conv1d.bias
+    options = {"activation": layer.activation, "cu_seqlens": offsets}
+    if len(parts) == 1 and past is None and needs_gradients((parts[0], weights)):
+        return causal_conv1d_split(parts[0], weights, biases, layer.key_dim, **options)
 
     def split(x: Tensor | None, axis: int) -> Sequence[Any]:
         return [x] * len(parts) if x is None or len(parts) == 1 else x.split_with_sizes(sizes, axis)
 
-    filters = zip(parts, split(layer.conv1d.weight.squeeze(1), 0), split(layer.conv1d.bias, 0), strict=True)
-    return [
-        causal_conv1d(x, weight, bias, activation=layer.activation, initial_state=inputs, cu_seqlens=offsets)[0]
-        for (x, weight, bias), inputs in zip(filters, split(past, 1), strict=True)
-    ]
+    filters = zip(parts, split(weights, 0), split(biases, 0), split(past, 1), strict=True)
+    return [causal_conv1d(x, weight, bias, initial_state=state, **options)[0] for x, weight, bias, state in filters]
 
 
 def _run(layer: Any, x: Projections, cache: Any, offsets: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from deltaflux.ops.causal_conv import backends
+from deltaflux.ops.causal_conv import backends, split  # noqa: F401  An exported program may need its operator.
 from deltaflux.ops.causal_conv.problem import Update, check_update
 from deltaflux.runtime.dispatch import is_traced, needs_gradients
 from deltaflux.runtime.operation import register

@@ -50,7 +50,7 @@ def _with_final(
     return dx
 
 
-_VARYING = ("x", "x_batch", "x_stride", "dy", "dy_batch", "dy_stride", "bias", "state", "dfinal")
+_VARYING = ("x", "x_batch", "x_stride", "dy", "dy_batch", "dy_stride", "dk", "dv", "bias", "state", "dfinal")
 
 
 @triton.jit(do_not_specialize=(*_VARYING, "cu_seqlens", "sequences", "tokens", "size"))
@@ -61,6 +61,8 @@ def triton_conv_backward(
     dy: tl.tensor,
     dy_batch: tl.int64,
     dy_stride: tl.int64,
+    dk: tl.tensor,
+    dv: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     state: tl.tensor,
@@ -75,6 +77,7 @@ def triton_conv_backward(
     D: tl.constexpr,
     W: tl.constexpr,
     L: tl.constexpr,
+    KEYS: tl.constexpr,
     SILU: tl.constexpr,
     X_ALIGN: tl.constexpr,
     DY_ALIGN: tl.constexpr,
@@ -84,6 +87,7 @@ def triton_conv_backward(
     """A program takes a block of `size` tokens, and reads on for W - 1 more, which is how far dx lags behind dz.
 
     It writes its share of dweight and then dbias to `parts`, which is [blocks, W or W + 1, D].
+    With `dk` and `dv`, dy is the first of three dense tensors that have KEYS, KEYS and the remaining channels.
     """
     PARTS: tl.constexpr = (D + CHANNELS - 1) // CHANNELS
     block, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
@@ -91,6 +95,11 @@ def triton_conv_backward(
     channel = part * CHANNELS + tl.arange(0, CHANNELS)
     end = first + tl.minimum(length - first, size)
     readable = tl.minimum(length, end + W - 1)
+    if dk is not None:
+        piece = tl.minimum(part * CHANNELS // KEYS, 2)
+        dy = tl.where(piece == 0, dy, tl.where(piece == 1, dk, dv)) - piece * KEYS
+        dy_stride = tl.where(piece < 2, KEYS, D - 2 * KEYS).to(tl.int64)
+        dy_batch = tokens * dy_stride
     x = address(x + batch * x_batch, x_stride, start, 0, X_ALIGN)
     dy = address(dy + batch * dy_batch, dy_stride, start, 0, DY_ALIGN)
     outputs = dx + (batch.to(tl.int64) * tokens + start) * D + channel
@@ -161,10 +170,23 @@ def _block_size(problem: Problem, config: Config, gpu: Gpu) -> int:
     return size + -(size + lag) % config.rows
 
 
-def plan(problem: Problem, dy: Tensor, dfinal: Tensor | None, gradients: Sequence[Any], gpu: Gpu) -> list[Launch]:
-    """`gradients` are those of x, the weight, the bias and the initial state."""
-    (batch, tokens, channels), width, offsets = dy.shape, problem.weight.shape[1], problem.cu_seqlens
+def reads_parts(keys: int) -> bool:
+    """Whether dy can come in three parts: no program may have channels in two of them."""
+    return all(keys % config.channels == 0 for config in CONFIGS.values())
+
+
+def plan(
+    problem: Problem,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    gradients: Sequence[Any],
+    gpu: Gpu,
+    others: Sequence[Tensor] = (),
+) -> list[Launch]:
+    """`gradients` are those of x, the weight, the bias and the initial state. `others` are dk and dv."""
+    (batch, tokens, channels), width, offsets = problem.x.shape, problem.weight.shape[1], problem.cu_seqlens
     (x, x_align), (upstream, dy_align) = describe(problem.x), describe(dy)
+    dy_align = math.gcd(dy_align, *(describe(x)[1] for x in others))
     # Any of these takes more than 128 registers, and then a processor holds one program fewer.
     heavy = dy.element_size() > 2 or any(x is not None for x in (problem.bias, problem.state, dfinal))
     config = CONFIGS["transposed" if not (x_align and dy_align) else "heavy" if heavy else "rows"]
@@ -179,10 +201,14 @@ def plan(problem: Problem, dy: Tensor, dfinal: Tensor | None, gradients: Sequenc
         arguments=(
             *x,
             *upstream,
+            *(others or (None, None)),
             *filter_arguments(problem.weight, problem.bias),
             *(state, dfinal, dx, dstate, parts, offsets, problem.sequences, tokens, size),
         ),
-        constants=(channels, width, problem.history, problem.activation is not None, x_align, dy_align, *config[:2]),
+        constants=(
+            *(channels, width, problem.history, dy.shape[2], problem.activation is not None),
+            *(x_align, dy_align, *config[:2]),
+        ),
         warps=config.warps,
         scratch=(parts,),
     )
