@@ -3,6 +3,7 @@ from collections.abc import Iterator
 import torch
 
 from deltaflux.ops.delta_rule import backends
+from deltaflux.ops.delta_rule.kernel_arguments import plan_guard
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 from shipped.delta_rule import make_problem
@@ -19,4 +20,6 @@ def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
         fresh=torch.zeros(1, dtype=torch.bool),
         **dict.fromkeys(indices, torch.zeros(1, dtype=torch.int32)),
     )
-    yield from backends.plan(problem, backend, problem.new_outputs(), gpu, False)
+    outputs = problem.new_outputs()
+    yield from plan_guard(problem, outputs[0], overlap=backend == "hopper")
+    yield from backends.plan(problem, backend, outputs, gpu, False)

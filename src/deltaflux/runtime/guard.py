@@ -124,7 +124,7 @@ def guard_offsets(
 
 
 @triton.jit(do_not_specialize=("cu_seqlens", "sequences", "tokens", "heads", *POOL_VARYING))
-def guard_pool(
+def triton_pool_guard(
     cu_seqlens: tl.tensor,
     o: tl.tensor,
     sequences: tl.int32,
@@ -170,7 +170,7 @@ def _launch(kernel: Any, cu_seqlens: Tensor | None, o: Tensor, indices: tuple[An
 
 def plan_pool(cu_seqlens: Tensor | None, o: Tensor, indices: tuple[Any, ...], overlap: bool) -> Launch:
     """`plan` for a call on a pool, whose `indices` are `slot_arguments` and `stop_arguments`."""
-    return _launch(guard_pool, cu_seqlens, o, indices, overlap)
+    return _launch(triton_pool_guard, cu_seqlens, o, indices, overlap)
 
 
 def plan(cu_seqlens: Tensor | None, o: Tensor, overlap: bool) -> list[Launch]:
