@@ -1,9 +1,12 @@
+import gc
 import importlib.util
 import os
 from functools import partial
 
 import pytest
 import torch
+
+from workers import IS_WORKER, _compile_once, pytest_collection_modifyitems  # noqa: F401
 
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
@@ -13,7 +16,9 @@ if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     interpreter_repairs.install()
     interpreter_speed.install()
 
-if "PYTEST_XDIST_WORKER" in os.environ:
+if not torch.cuda.is_available():  # On a GPU, garbage can hold much memory.
+    gc.set_threshold(50_000)  # Compilers and imports make many objects that stay.
+if IS_WORKER:
     torch.set_num_threads(1)
 
 

@@ -23,12 +23,13 @@ SHARED_KIB = {"sm_90a": 227, "sm_80": 99, "sm_100a": 227, "gfx942": 64}
 RUNS = [
     ("sm_90a", OLDEST, ""),
     ("sm_90a", NEWEST, "hopper"),
+    ("gfx942", OLDEST, ""),
     ("sm_80", NEWEST, ""),
     ("sm_100a", NEWEST, ""),
-    ("gfx942", OLDEST, ""),
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "triton", "only"), RUNS, ids=lambda text: Path(text).name or "any")
 def test_every_configuration_compiles(target, triton, only, tmp_path):
     if not triton:

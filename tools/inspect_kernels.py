@@ -5,6 +5,7 @@ python tools/inspect_kernels.py sm_90a [--only hopper] [--json]
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -84,6 +85,7 @@ def main() -> None:
     triton.runtime.driver.set_active(CompileOnlyDriver(TARGETS[options.target]))
     triton.knobs.nvidia.dump_ptxas_log = True
     triton.knobs.compilation.always_compile = True  # A kernel from the disk cache has no log.
+    gc.set_threshold(50_000)
     reports = {name: inspect(launch) for name, launch in launches(options.target).items() if options.only in name}
     print(json.dumps(reports) if options.json else "\n".join(f"{name}\n    {r}" for name, r in reports.items()))
 

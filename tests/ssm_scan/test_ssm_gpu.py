@@ -6,6 +6,7 @@ from ssm_cases import assert_close, assert_right, assert_right_with_gradients, m
 
 from cases import BF16, FP16, assert_same_bits
 from deltaflux import ssm_scan
+from large import large
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +61,7 @@ def test_equal_bits_beside_a_busy_stream(size):
         assert_same_bits(ssm_scan(**inputs), first)
 
 
+@large
 def test_offsets_beyond_32_bits():
     inputs = make(1, 8, 64, 64, 64)
     inputs |= {"u": torch.randn(1, 70_000, 64, device="cuda").expand(500, -1, -1), "initial_state": None}

@@ -13,6 +13,7 @@ from deltaflux import chunk_fwd_h, chunk_gated_delta_rule
 from deltaflux.bench.accuracy import result_error
 from deltaflux.bench.inputs import Shape, make_inputs
 from deltaflux.runtime.dispatch import why_unusable
+from large import large
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison_results")]
 
@@ -72,6 +73,7 @@ def test_the_same_bits_on_a_busy_gpu(backend, lengths):
         assert all(map(torch.equal, chain(inputs, backend), first))
 
 
+@large
 def test_offsets_beyond_32_bits(backend):
     if torch.cuda.mem_get_info()[0] < 2**35:
         pytest.skip("needs 32 GiB")
