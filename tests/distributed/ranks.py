@@ -37,8 +37,8 @@ def _join(rank, store):
 
 
 def _start():
-    # Imports are most of the cost, so without a GPU the ranks are forks of one process that has made them.
-    context = multiprocessing.get_context("spawn" if DEVICE.type == "cuda" else "forkserver")
+    # Imports are most of the cost, so the ranks are forks of one process that has made them and has not used the GPU.
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", "numba", "torch._dynamo", "torch.distributed.fsdp", "deltaflux"])
     if DEVICE.type == "cpu":  # Compile once, into the cache on disk.
         for tokens in (1, 40):

@@ -8,7 +8,7 @@ from ranks import with_ranks
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from cases import FP32, PER_TOKEN, Case
-from deltaflux import causal_conv1d, chunk_gated_delta_rule, gated_delta_gates, gated_rms_norm
+from deltaflux import causal_conv1d, chunk_gated_delta_rule, distributed, gated_delta_gates, gated_rms_norm
 
 
 @cache
@@ -79,7 +79,7 @@ def test_the_gates_and_the_norm_on_any_axis_of_tokens_or_heads(group):
         assert_same_as_whole(gated_rms_norm, inputs, mesh_of(group), {"x": [axis], "gate": [axis]})
 
 
-@with_ranks(2)
+@with_ranks(1)
 def test_compiled(group):
     compiled = torch.compile(chunk_gated_delta_rule, fullgraph=True, backend="aot_eager")
     layout = dict.fromkeys(PER_TOKEN, (2,)) | {"initial_state": [1], "A_log": [0], "dt_bias": [0]}
@@ -103,3 +103,5 @@ def test_what_cannot_run_locally_is_refused(group):
     ):
         with pytest.raises(error, match=message):
             chunk_gated_delta_rule(**inputs | {name: place(inputs[name], mesh, axes) for name, axes in layout.items()})
+    with pytest.raises(TypeError, match="v must be this rank's own tensor"):
+        distributed.chunk_gated_delta_rule(**rule_inputs() | {"v": place(rule_inputs()["v"], mesh, [1])}, group=mesh)

@@ -16,12 +16,13 @@ from torch.utils.checkpoint import checkpoint
 
 from cases import DEVICE, FP64, PER_TOKEN, Case
 from deltaflux import chunk_gated_delta_rule
+from deltaflux.distributed.shard import Shard
 from deltaflux.integrations import fla as ours
 from deltaflux.nn import GatedDeltaNet
 from differentiation import assert_right_gradients, exact_gradients
 
 LENGTHS = {2: (30, 23), 3: (21, 2, 30), 4: (20, 1, 0, 32)}
-OFFSETS = torch.tensor([0, 9, 9, 44, 53], device=DEVICE)
+OFFSETS = torch.tensor([0, 9, 9, 44, 53])
 assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-10)
 
 
@@ -36,6 +37,10 @@ def tokens(batch, count=53):
     return torch.randn(batch, count, 8, dtype=FP64, generator=torch.Generator().manual_seed(1)).to(DEVICE)
 
 
+def unsharded(layer, x, offsets):
+    return layer(x, cu_seqlens=None if offsets is None else offsets.to(DEVICE))
+
+
 def gradients(y, layer):
     y.square().sum().backward()
     return [x.grad for x in layer.parameters()]
@@ -47,7 +52,7 @@ def test_outputs_and_gradients(group):
     for batch, offsets in ((2, None), (1, OFFSETS)):
         layer, whole, x = make_layer(), make_layer(), tokens(batch).requires_grad_()
         part = x.detach()[:, own].requires_grad_()
-        y, expected = layer(part, cu_seqlens=offsets, group=group), whole(x, cu_seqlens=offsets)
+        y, expected = layer(part, cu_seqlens=offsets, group=group), unsharded(whole, x, offsets)
         assert_close(y, expected[:, own])
         assert_close([summed(term, group) for term in gradients(y, layer)], gradients(expected, whole))
         assert_close(part.grad, x.grad[:, own])
@@ -99,7 +104,7 @@ def test_data_parallel_wrappers(group, wrap):
         whole = make_layer()
         model.zero_grad()
         means = [whole_of(x, group) for x in gradients(call(x), model)]
-        assert_close([4 * mean for mean in means], gradients(whole(x, cu_seqlens=offsets), whole))
+        assert_close([4 * mean for mean in means], gradients(unsharded(whole, x, offsets), whole))
 
 
 @with_ranks(2)
@@ -165,7 +170,7 @@ def test_cp_context(group):
     inputs = replace(FLA_CASE, tokens=20, offsets=None).inputs() | {"initial_state": None, "output_final_state": False}
     for changes, message in (
         ({"is_first_rank": True}, "same cu_seqlens, but differ at rank 1"),
-        ({"cu_seqlens_cpu": torch.tensor([0, 19])}, "from 0 to T = 20 on rank 1"),
+        ({"cu_seqlens_cpu": torch.tensor([0, 19])}, "must rise from 0 to T = 20"),
     ):
         context = SimpleNamespace(**vars(fla_context(group)) | (changes if group.rank() == 1 else {}))
         with pytest.raises(ValueError, match=message):
@@ -175,13 +180,17 @@ def test_cp_context(group):
 
 
 @pytest.mark.xdist_group("fla")
-def test_flas_own_contexts_join_to_its_offsets():
+def test_flas_own_contexts_give_the_same_neighbours():
     build = pytest.importorskip("fla.ops.cp.context").get_cp_cu_seqlens
-    for offsets in ([0, 60], [0, 7, 45, 60], [0, 20, 21, 40, 60]):
+    for offsets in ([0, 60], [0, 7, 45, 60], [0, 20, 21, 40, 60], [0, 19, 39, 60], [0, 1, 2, 25, 30, 60]):
         contexts = [build(torch.tensor(offsets), world_size=3, rank=rank, group="cp") for rank in range(3)]
         assert not any(map(ours.context.why_refused, contexts))
-        given = [(x.cu_seqlens.tolist(), x.is_first_rank, x.is_last_rank) for x in contexts]
-        assert ours.context.join_offsets(given, [0, 20, 40, 60]) == offsets
+        marks, bounds = [ours.context.mark_of(x, x.cu_seqlens) for x in contexts], [0, 20, 40, 60]
+        for rank, x in enumerate(contexts):
+            joined = ours.context.join_offsets(rank, x.cu_seqlens.tolist(), bounds, marks)
+            shard = Shard(None, rank, bounds, joined, "cpu")
+            assert shard.cu_seqlens.tolist() == x.cu_seqlens.tolist()
+            assert (len(shard.before), len(shard.after)) == (x.pre_num_ranks, x.post_num_ranks)
     zigzag = build(torch.tensor([0, 60]), world_size=3, rank=0, group="cp", layout="zigzag")
     with pytest.raises(NotImplementedError, match="layout 'contiguous', got 'zigzag'"):
         ours.chunk_gated_delta_rule(**FLA_CASE.inputs(), cp_context=zigzag)

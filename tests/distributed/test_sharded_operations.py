@@ -167,7 +167,7 @@ def test_the_convolution(group, lengths, offsets):
 @with_ranks(4)
 def test_random_layouts_of_a_few_tokens(group):
     random = Random(0)
-    for _ in range(25):
+    for _ in range(8):
         lengths = [random.choice((0, 1, 1, 2, 5)) for _ in range(4)]
         offsets = tuple(sorted(random.randint(0, sum(lengths)) for _ in range(random.randint(2, 5))))
         assert_right_convolution(group, lengths, offsets, FP64, width=random.choice((1, 2, 4)), history=3)

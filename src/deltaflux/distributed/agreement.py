@@ -1,8 +1,9 @@
 """Before any state moves, the ranks compare their calls, since a collective of unequal calls hangs or corrupts.
 
-Each rank sends one message for each call: a `Report`, or the text of the error that its own checks raised.
+Each rank makes one exchange for each call, of a `Report` or of the error that its own checks raised.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deltaflux.distributed.shard import Shard
+from deltaflux.distributed.shard import Shard, all_gather
 from deltaflux.runtime.checks import INDICES, check_tensor
 from deltaflux.runtime.sequences import check_offsets
 
@@ -21,14 +22,12 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | Shard | None"
-# From what each rank says of the sequences, and the offsets of the ranks, to the offsets of the sequences.
-Join = Callable[[Sequence[Any], Sequence[int]], Sequence[int] | None]
 
 
 class Report(NamedTuple):
     tokens: int
-    traits: dict[str, str]  # What must be the same on every rank.
-    sequences: Any
+    traits: dict[str, str]  # These and the offsets must be the same on every rank.
+    offsets: list[int] | None
 
 
 def uncompiled(function: Function) -> Function:
@@ -69,15 +68,20 @@ def _process_group(group: Any) -> Any:
     return group
 
 
-def _exchange(group: Any, message: object) -> list[Any]:
-    messages: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(messages, message, group)
-    return messages
+def _exchange(group: Any, call: Any, tokens: int = 0, mark: int = 0) -> tuple[list[Any], list[int], list[int]]:
+    """Every rank's call, tokens and mark. The calls travel as digests, and in full only if those differ."""
+    digest = int.from_bytes(hashlib.blake2b(repr(call).encode(), digest_size=7).digest(), "little")
+    device = "cpu" if "cpu" in dist.get_backend_config(group) else torch.accelerator.current_accelerator()
+    calls = [call] * dist.get_world_size(group)
+    digests, counts, marks = all_gather(torch.tensor([digest, tokens, mark], device=device), group).T.tolist()
+    if len({*digests}) > 1:
+        dist.all_gather_object(calls, call, group)
+    return calls, counts, marks
 
 
 @contextmanager
 def shared_errors(group: Group) -> Iterator[None]:
-    """Around a rank's own checks: if they fail, the other ranks learn of it in `agree`, and raise too."""
+    """Around a rank's own checks: if they fail, the other ranks learn of it in `compare`, and raise too."""
     group = _process_group(group)
     try:
         yield
@@ -86,30 +90,28 @@ def shared_errors(group: Group) -> Iterator[None]:
         raise
 
 
-def _same_offsets(given: Sequence[list[int] | None], bounds: Sequence[int]) -> list[int] | None:
-    for rank, offsets in enumerate(given):
-        if offsets != given[0]:
-            first, other = (x if x is None else torch.tensor(x, device="cpu") for x in (given[0], offsets))
-            raise ValueError(
-                "cu_seqlens counts the tokens of all ranks and must be the same on each, "
-                f"got {first} on rank 0 and {other} on rank {rank}"
-            )
-    if given[0] is not None:
-        check_offsets(torch.tensor(given[0], device="cpu"), bounds[-1], single=False)
-    return given[0]
+def compare(group: Any, report: Report, mark: int = 0) -> tuple[list[int], list[int]]:
+    """The offsets of the ranks among the tokens, and each one's mark. Every rank comes to the same verdict."""
+    calls, tokens, marks = _exchange(group, (report.traits, report.offsets), report.tokens, mark)
+    for rank, call in enumerate(calls):
+        if isinstance(call, str):
+            raise ValueError(f"the call failed on rank {rank} of the group with {call}")
+    traits, offsets = calls[0]
+    for rank, (their_traits, their_offsets) in enumerate(calls):
+        if their_traits != traits:
+            name = next(name for name in traits | their_traits if traits.get(name) != their_traits.get(name))
+            values = f"{traits.get(name)} on rank 0 and {their_traits.get(name)} on rank {rank}"
+            raise ValueError(f"the ranks must agree on {name}, got {values}")
+        if their_offsets != offsets:
+            first, other = (x and torch.tensor(x, device="cpu") for x in (offsets, their_offsets))
+            values = f"{first} on rank 0 and {other} on rank {rank}"
+            raise ValueError(f"cu_seqlens counts the tokens of all ranks and must be the same on each, got {values}")
+    return [0, *accumulate(tokens)], marks
 
 
-def agree(group: Group, report: Report, device: torch.device, join: Join = _same_offsets) -> Shard:
-    """Every rank comes to the same verdict, because each has all the messages."""
+def agree(group: Group, report: Report, device: torch.device) -> Shard:
     group = _process_group(group)
-    messages = _exchange(group, tuple(report))
-    for rank, message in enumerate(messages):
-        if isinstance(message, str):
-            raise ValueError(f"the call failed on rank {rank} of the group with {message}")
-    tokens, traits, sequences = zip(*messages, strict=True)
-    for rank, theirs in enumerate(traits):
-        for name in traits[0] | theirs:
-            if (first := traits[0].get(name)) != (other := theirs.get(name)):
-                raise ValueError(f"the ranks must agree on {name}, got {first} on rank 0 and {other} on rank {rank}")
-    bounds = [0, *accumulate(tokens)]
-    return Shard(group, dist.get_rank(group), bounds, join(sequences, bounds), device)
+    bounds, _ = compare(group, report)
+    if report.offsets is not None:
+        check_offsets(torch.tensor(report.offsets, device="cpu"), bounds[-1], single=False)
+    return Shard(group, dist.get_rank(group), bounds, report.offsets, device)

@@ -16,6 +16,9 @@ from deltaflux.runtime.operation import Operation
 
 def checked(operation: Operation, problem: Any) -> Any:
     """All that a rank can check alone, its back end included."""
+    for name, x in zip(problem._fields, problem[: operation.tensors], strict=False):
+        if hasattr(x, "device_mesh"):
+            raise TypeError(f"{name} must be this rank's own tensor, as to_local() gives it, got a DTensor")
     problem = operation.check(problem._replace(cu_seqlens=offsets_like(problem.cu_seqlens, problem[0])))
     operation.uses_kernel(problem)
     return problem

@@ -10,6 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def all_gather(x: Tensor, group: Any) -> Tensor:
+    """Every rank's x, stacked."""
+    stacked = x.new_empty(dist.get_world_size(group), *x.shape)
+    collective = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed after torch 2.11.
+    collective(stacked.view(-1), x.contiguous().view(-1), group)
+    return stacked
+
+
 class Shard:
     """Tokens are counted through all ranks. A dense batch is one sequence, which has a state for each row.
 
@@ -58,11 +66,7 @@ class Shard:
         return torch.tensor(local, dtype=torch.int32, device="cpu").to(self.device, non_blocking=True)
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's x, stacked."""
-        stacked = x.new_empty(len(self.bounds) - 1, *x.shape)
-        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed after torch 2.11.
-        all_gather(stacked.view(-1), x.contiguous().view(-1), self.group)
-        return stacked
+        return all_gather(x, self.group)
 
     def sum_(self, x: Tensor) -> Tensor:
         """Over the ranks, in place."""

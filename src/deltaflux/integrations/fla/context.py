@@ -6,10 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from deltaflux.distributed import delta_rule
-from deltaflux.distributed.agreement import agree, describe, shared_errors, uncompiled
+from deltaflux.distributed.agreement import compare, describe, shared_errors, uncompiled
 from deltaflux.distributed.api import checked
+from deltaflux.distributed.shard import Shard
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.ops.delta_rule.registration import OPERATION
+
+_STARTS, _ENDS, _SEVERAL = 1, 2, 4  # A rank's first token starts a sequence; its last ends one; it has several.
 
 
 def why_refused(context: Any) -> str | None:
@@ -22,17 +25,19 @@ def why_refused(context: Any) -> str | None:
     return None
 
 
-def join_offsets(given: Sequence[tuple[list[int], bool, bool]], bounds: Sequence[int]) -> list[int]:
-    """From each rank's offsets, and whether a sequence starts with its first token and ends with its last."""
+def mark_of(context: Any, offsets: Sequence[int]) -> int:
+    """All that the other ranks need to know of this one's sequences."""
+    return _STARTS * bool(context.is_first_rank) + _ENDS * bool(context.is_last_rank) + _SEVERAL * (len(offsets) > 2)
+
+
+def join_offsets(rank: int, offsets: Sequence[int], bounds: Sequence[int], marks: Sequence[int]) -> list[int]:
+    """Offsets among all tokens. There are no states to number, so one stands in for those inside another rank."""
     joined, ended = [0], True
-    for rank, (offsets, starts, ends) in enumerate(given):
-        tokens = bounds[rank + 1] - bounds[rank]
-        if offsets[0] != 0 or offsets[-1] != tokens or offsets != sorted(offsets):
-            raise ValueError(f"cp_context.cu_seqlens must rise from 0 to T = {tokens} on rank {rank}, got {offsets}")
-        if starts != ended or (rank == len(given) - 1 and not ends):
-            raise ValueError(f"the ranks' cp_context must come from the same cu_seqlens, but differ at rank {rank}")
-        joined += [bounds[rank] + x for x in offsets[1 : None if ends else -1]]
-        ended = ends
+    for other, mark in enumerate(marks):
+        if bool(mark & _STARTS) != ended or (other == len(marks) - 1 and not mark & _ENDS):
+            raise ValueError(f"the ranks' cp_context must come from the same cu_seqlens, but differ at rank {other}")
+        inner, ended = offsets[1:-1] if other == rank else [1] * bool(mark & _SEVERAL), bool(mark & _ENDS)
+        joined += [bounds[other] + x for x in inner] + [bounds[other + 1]] * ended
     return joined
 
 
@@ -41,13 +46,17 @@ def run(context: Any, problem: Problem) -> tuple[Tensor, Tensor | None]:
     """The problem is not yet checked."""
     if reason := why_refused(context):
         raise NotImplementedError(reason)
-    with shared_errors(context.group):
+    with shared_errors(group := context.group):
         if problem.initial_state is not None or problem.output_final_state:
             raise AssertionError("cp_context allows no initial or final state: deltaflux.distributed has both")
-        offsets = context.cu_seqlens if context.cu_seqlens_cpu is None else context.cu_seqlens_cpu
-        if offsets is None:
+        cu_seqlens = context.cu_seqlens if context.cu_seqlens_cpu is None else context.cu_seqlens_cpu
+        if cu_seqlens is None:
             raise AssertionError("cp_context must have cu_seqlens, got None")
-        problem = checked(OPERATION, problem._replace(cu_seqlens=offsets))
-        report = describe("FLA's chunk_gated_delta_rule", problem._asdict(), delta_rule.SHARDED, offsets)
-        report = report._replace(sequences=(report.sequences, bool(context.is_first_rank), bool(context.is_last_rank)))
-    return delta_rule.run(agree(context.group, report, problem.q.device, join_offsets), problem)
+        problem = checked(OPERATION, problem._replace(cu_seqlens=cu_seqlens))
+        report = describe("FLA's chunk_gated_delta_rule", problem._asdict(), delta_rule.SHARDED, None)
+        offsets = cu_seqlens.tolist()
+        if offsets[0] != 0 or offsets[-1] != report.tokens or offsets != sorted({*offsets}):
+            raise ValueError(f"cp_context.cu_seqlens must rise from 0 to T = {report.tokens}, got {cu_seqlens}")
+    rank, (bounds, marks) = group.rank(), compare(group, report, mark_of(context, offsets))
+    shard = Shard(group, rank, bounds, join_offsets(rank, offsets, bounds, marks), problem.q.device)
+    return delta_rule.run(shard, problem)
