@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from cases import BF16, DEVICE, FP16, FP32, FP64, assert_same_bits
 from deltaflux import causal_conv1d, causal_conv1d_update
-from deltaflux.ops.causal_conv.problem import Problem
+from deltaflux.ops.causal_conv.problem import Problem, Update
 from deltaflux.ops.causal_conv.reference import causal_conv1d as definition
 from pointwise import assert_rounded, backend, exact, poison, with_gradients  # noqa: F401
 
@@ -128,9 +128,8 @@ def test_opcheck(backend):  # noqa: F811
     x, weight, bias, state, offsets = list(make(tokens=5, offsets=(0, 2, 5), dtype=FP32).values())[:5]
     leaves = [tensor.clone().requires_grad_() for tensor in (x, weight, bias, state)]
     torch.library.opcheck(torch.ops.deltaflux.causal_conv1d.default, (*leaves, offsets, "silu", True, backend))
-    torch.library.opcheck(
-        torch.ops.deltaflux.causal_conv1d_update.default, (x, weight, bias, state[:1], None, None, backend)
-    )
+    update = Update(x, weight, bias, state[:1], out=torch.zeros_like(x), backend=backend)
+    torch.library.opcheck(torch.ops.deltaflux.causal_conv1d_update.default, tuple(update))
 
 
 def test_float64_and_wide_filters_go_through_torch():

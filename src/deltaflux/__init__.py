@@ -8,6 +8,9 @@ from deltaflux.ops.delta_rule.api import (
     prefill_gated_delta_rule,
     recurrent_gated_delta_rule,
 )
+from deltaflux.ops.delta_rule.cache import DecodeCache
+from deltaflux.ops.drafts.api import commit_drafts
+from deltaflux.ops.drafts.problem import Drafts
 from deltaflux.ops.gated_rms_norm.api import gated_rms_norm
 from deltaflux.ops.gates.api import gated_delta_gates
 from deltaflux.ops.ssm_scan.api import ssm_scan
@@ -17,6 +20,8 @@ from deltaflux.runtime.pools import Checkpoints, Slots
 __version__ = "0.2.0"
 __all__ = [
     "Checkpoints",
+    "DecodeCache",
+    "Drafts",
     "Slots",
     "causal_conv1d",
     "causal_conv1d_update",
@@ -26,6 +31,7 @@ __all__ = [
     "chunk_gated_delta_rule",
     "chunk_kkt",
     "chunk_w_u",
+    "commit_drafts",
     "decode_gated_delta_rule",
     "distributed",
     "gated_delta_gates",

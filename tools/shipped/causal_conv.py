@@ -2,8 +2,9 @@ from collections.abc import Iterator
 
 import torch
 
-from deltaflux.ops.causal_conv.portable import backward, forward
+from deltaflux.ops.causal_conv.portable import backward, forward, update
 from deltaflux.ops.causal_conv.problem import Problem, Update
+from deltaflux.ops.drafts.problem import Drafts
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 
@@ -15,4 +16,7 @@ def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
     yield from forward.plan(packed, x, state)
     yield from backward.plan(packed, x, state, packed.new_gradients(), gpu)
     yield from forward.plan(Problem(x.mT.contiguous().mT, weight, None, None, None, "silu", False, None), x, None)
-    yield from forward.plan(Update(x[0, :2], weight, None, state, offsets[:2], "silu", None), x[0, :2], None)
+    yield from update.plan(Update(x[0, :2], weight, None, state, out=x[0, :2], activation="silu"), gpu)
+    tables, pool = torch.zeros(2, 2, 4, dtype=torch.int32), state[..., 1:].mT.contiguous().mT
+    drafts = Drafts(*tables, resume=offsets[:2])
+    yield from update.plan(Update(x, weight, bias, pool, offsets, offsets[:2], None, None, *drafts, x, True), gpu)

@@ -1,30 +1,14 @@
 """The public functions of the causal convolution."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from deltaflux.ops.causal_conv import backends, split  # noqa: F401  An exported program may need its operator.
-from deltaflux.ops.causal_conv.problem import Update, check_update
-from deltaflux.runtime.dispatch import is_traced, needs_gradients
-from deltaflux.runtime.operation import register
+from deltaflux.ops.drafts.problem import Drafts, draft_fields, own_slots
+from deltaflux.runtime import in_place, operation
+from deltaflux.runtime.pools import Slots, as_slots
 
-_call = register(backends.OPERATION)
-
-
-@torch.library.custom_op(
-    "deltaflux::causal_conv1d_update",
-    mutates_args=("state",),
-    schema="(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, Tensor? state_indices, str? activation, "
-    "str? backend) -> Tensor",
-)
-def _update(*fields: Any) -> Tensor:
-    return backends.update(fields[:5], fields[5:])
-
-
-_update.register_fake(lambda x, *others: x.new_empty(x.shape))
+_call = operation.register(backends.OPERATION)
+_update = in_place.register(backends.UPDATE)
 
 
 def causal_conv1d(
@@ -66,23 +50,23 @@ def causal_conv1d_update(
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
-    state_indices: Tensor | None = None,
+    state_indices: Tensor | Slots | None = None,
+    cu_seqlens: Tensor | None = None,
+    drafts: Drafts | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Continue `causal_conv1d` by a token or a few, updating the state in place. There are no gradients.
+    """Continue `causal_conv1d` by any number of tokens, updating the state in place. There are no gradients.
 
     Args:
-        x: [N, D] or [N, T, D].
+        x: [N, D] or [N, T, D]. With `cu_seqlens`, [T, D] or [1, T, D].
         state: [N, D, L], or a pool [slots, D, L] with `state_indices`. It may have any strides and is never copied.
         state_indices: [N] int32 or int64. Sequence n uses slot `state_indices[n]`, and no two may use the same one.
-            A negative index is padding, which touches no slot and gives zeros.
+            A negative index is padding, which touches no slot and gives zeros. `Slots` can say more.
+        drafts: the tokens are drafts, which leave the sequence's state alone until `commit_drafts`.
 
     Returns:
         A contiguous y, shaped and typed like x.
     """
-    tensors = (x, weight, bias, state, state_indices)
-    if is_traced(x) or needs_gradients(tensors):
-        return _update(*check_update(Update(*tensors, activation, backend)))  # type: ignore[no-any-return]
-    y = backends.update(tensors, (activation, backend))
-    increment_version(state)  # Autograd cannot see a kernel's writes, and must not use what it saved before.
-    return y
+    read, write, fresh, padding = as_slots(state_indices) if drafts is None else own_slots(state_indices)
+    tensors = (x, weight, bias, state, cu_seqlens, read, write, fresh, *draft_fields(drafts, state), None)
+    return _update(tensors, (drafts is not None, padding, activation, backend))  # type: ignore[no-any-return]

@@ -2,15 +2,18 @@
 
 import importlib
 from collections.abc import Sequence
+from functools import partial
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from deltaflux.ops.causal_conv import generic
-from deltaflux.ops.causal_conv.problem import Problem, Update, check, check_update
+from deltaflux.ops.causal_conv.problem import Problem, Update, as_rows, check, check_update
+from deltaflux.ops.drafts import generic as drafts
+from deltaflux.ops.drafts.problem import SCHEMA
 from deltaflux.runtime import dispatch, replay
 from deltaflux.runtime.devices import describe_gpu
+from deltaflux.runtime.in_place import InPlace
 from deltaflux.runtime.operation import Fields, Operation, Results
 from deltaflux.runtime.sequences import check_offsets, check_slots
 
@@ -18,45 +21,38 @@ _PACKAGES = {"triton": "portable", "cpu": "cpu"}
 
 
 def _kernel_limit(problem: Problem | Update) -> str | None:
-    if torch.float64 in (problem.x.dtype, getattr(problem.state, "dtype", None)):
-        return "it takes float32, float16 and bfloat16, got torch.float64"
+    if reason := dispatch.float64_limit(problem.x.dtype, getattr(problem.state, "dtype", None)):
+        return reason
     width, history = problem.weight.shape[1], 0 if problem.state is None else problem.state.shape[2]
     if width > 8 or history > 64:
         return f"it takes W up to 8 and L up to 64, got W = {width} and L = {history}"
-    if problem.x.dim() == 3 and problem.x.shape[1] > 2**31 - 2**12:
-        return f"it takes T below 2^31, got {problem.x.shape[1]}"
+    if (tokens := as_rows(problem, problem.x).shape[1]) > 2**31 - 2**12:
+        return f"it takes T below 2^31, got {tokens}"
     return None
 
 
-def _choose(problem: Problem | Update) -> str:
+def _choose(problem: Problem) -> str:
     limits = {"triton": _kernel_limit, "cpu": _kernel_limit, "torch": lambda problem: None}
     return dispatch.choose(limits, problem, problem.x.device, problem.backend)
 
 
-def uses_kernel(problem: Problem | Update) -> bool:
+def uses_kernel(problem: Problem) -> bool:
     """With no tokens or no sequences there is nothing to launch."""
     return _choose(problem) != "torch" and problem.x.numel() > 0 and problem.sequences > 0
 
 
-def _kernels(problem: Problem | Update, direction: str) -> ModuleType:
+def _kernels(problem: Problem, direction: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{_PACKAGES[_choose(problem)]}.{direction}")
 
 
 def _check_index_values(problem: Problem | Update) -> None:
-    if isinstance(problem, Update):
-        if problem.state_indices is not None:
-            check_slots(problem.state_indices, len(problem.state))
-    elif problem.cu_seqlens is not None:
-        check_offsets(problem.cu_seqlens, problem.x.shape[1], single=False)
-
-
-def _launch(problem: Problem | Update, inputs: Fields, options: Fields, outputs: tuple[Tensor, Tensor | None]) -> None:
-    launches = _kernels(problem, "forward").plan(problem, *outputs)
-    if problem.x.is_cpu and problem.backend == "triton" and inputs[-1] is not None:
-        _check_index_values(problem)  # Triton's interpreter has no device assertions, so every call needs this.
-        replay.run_once(launches, problem.x)
-    else:
-        replay.run_and_record(launches, inputs, options, outputs)
+    offsets, tokens = problem.cu_seqlens, as_rows(problem, problem.x).shape[1]
+    if offsets is not None:
+        check_offsets(offsets, tokens, single=False)
+    if isinstance(problem, Update) and problem.slots is not None:
+        check_slots(problem.slots, len(problem.state))
+    if isinstance(problem, Update) and problem.drafting:
+        drafts.check_values(problem.drafts, problem.bounds, offsets, tokens, problem.routes())
 
 
 def run_torch(problem: Problem) -> tuple[Tensor, Tensor | None]:
@@ -71,21 +67,9 @@ def run(inputs: Fields, options: Fields) -> tuple[Tensor, Tensor | None]:
     if not uses_kernel(problem):
         return run_torch(problem)
     outputs = problem.new_outputs()
-    _launch(problem, inputs, options, outputs)
+    launches = _kernels(problem, "forward").plan(problem, *outputs)
+    replay.run_and_record(launches, inputs, options, outputs, partial(_check_index_values, problem))
     return outputs
-
-
-def update(inputs: Fields, options: Fields) -> Tensor:
-    key = ("causal_conv1d_update", options)
-    if results := replay.replay(inputs, key):
-        return results[0]  # type: ignore[no-any-return]
-    problem = check_update(Update(*inputs, *options))
-    if not uses_kernel(problem):
-        _check_index_values(problem)
-        return generic.update(problem)
-    y = problem.x.new_empty(problem.x.shape)
-    _launch(problem, inputs, key, (y, None))
-    return y
 
 
 def run_backward(problem: Problem, saved: Sequence[Tensor], upstream: Results) -> list[Tensor]:
@@ -111,4 +95,19 @@ OPERATION = Operation(
     run_torch=run_torch,
     run_backward=run_backward,
     axes="x=b.h weight=h. bias=h state=bh. cu_seqlens=. -> b.h bh.",
+)
+
+UPDATE = InPlace(
+    name="causal_conv1d_update",
+    schema="Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, Tensor? cu_seqlens, Tensor? state_indices, "
+    f"Tensor? write_indices, Tensor? fresh, {SCHEMA}, Tensor(b!) out, bool drafting, SymInt padding, str? activation, "
+    "str? backend",
+    problem=Update,
+    check=check_update,
+    check_values=_check_index_values,
+    limit=lambda update, backend: _kernel_limit(update),
+    is_empty=lambda update: update.x.numel() == 0 or update.sequences == 0,
+    run_torch=generic.update,
+    planners={"triton": f"{__package__}.portable.update:plan", "cpu": f"{__package__}.cpu.forward:plan_update"},
+    like=0,
 )

@@ -1,9 +1,13 @@
 """The `torch` back end: put each sequence's history before its tokens, and sum shifted copies of the result."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from deltaflux.ops.causal_conv.problem import Problem, Update
+from deltaflux.ops.causal_conv.problem import Problem, Update, as_rows
+from deltaflux.ops.drafts.generic import first_slots, lay_out, walk
+from deltaflux.runtime.pools import read_states, write_states
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor | None]:
@@ -39,20 +43,25 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor | None]:
     return y, final.mT.to(state.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def update(problem: Update) -> Tensor:
-    x, pool, indices = problem.rows, problem.state, problem.state_indices
-    if len(x) == 0 or len(pool) == 0:
-        return problem.x.new_zeros(problem.x.shape)
-    if indices is None:
-        y, state = forward(Problem(x, problem.weight, problem.bias, pool, None, problem.activation, True, None))
-        pool.copy_(state)  # type: ignore[arg-type]
-        return y.view(problem.x.shape)
-    # Leaving out the padding would need a read on the host, so it repeats a live row, if there is any.
-    live = indices >= 0
-    source = torch.where(live, torch.arange(len(x), device=x.device), live.int().argmax())
-    slot = indices[source].long().clamp(0, len(pool) - 1)
-    old = pool.index_select(0, slot)
-    new = old.clone()
-    y = update(problem._replace(x=x[source], state=new, state_indices=None))
-    pool.index_copy_(0, slot, torch.where(live.any(), new, old))
-    return y.where(live[:, None, None], 0).view(problem.x.shape)
+def update(problem: Update) -> None:
+    assert problem.out is not None
+    x, out, offsets = as_rows(problem, problem.x), as_rows(problem, problem.out), problem.cu_seqlens
+    plain = Problem(x, problem.weight, problem.bias, problem.state, offsets, problem.activation, True, None)
+
+    def advance(state: Tensor, token: Tensor) -> tuple[Any, Tensor]:
+        y, final = forward(plain._replace(x=token[:, None], state=state, cu_seqlens=None))
+        return final, y[:, 0]
+
+    routes = problem.routes()
+    first = read_states(problem.state, first_slots(problem.drafts, problem.bounds, routes))
+    if problem.drafting:
+        steps = lay_out(problem.drafts, problem.bounds, offsets, x.shape[1], routes.padding)
+        walk(steps, advance, [x], first.to(torch.promote_types(first.dtype, x.dtype)), problem.step_pool, out)
+        return
+    y, final = forward(plain._replace(state=first))
+    write_states(problem.state, routes.target, final)  # type: ignore[arg-type]
+    padding = routes.padding[:, None]
+    if offsets is not None:
+        owner = torch.searchsorted(offsets[1:].contiguous(), torch.arange(x.shape[1], device=x.device), right=True)
+        padding = torch.cat([routes.padding, routes.padding.new_ones(1)])[owner]
+    out.copy_(y.masked_fill_(padding[..., None], 0))

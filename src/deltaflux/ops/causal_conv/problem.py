@@ -4,16 +4,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from deltaflux.ops.drafts.generic import find_routes
+from deltaflux.ops.drafts.problem import Bounds, Drafts, check_drafts, find_bounds
 from deltaflux.runtime.checks import (
     FLOATS,
-    INDICES,
     check_packing,
     check_rank,
     check_shape,
     check_tensor,
     check_writable,
 )
-from deltaflux.runtime.dispatch import check_backend, needs_gradients
+from deltaflux.runtime.dispatch import check_backend
+from deltaflux.runtime.in_place import refuse_gradients
+from deltaflux.runtime.pools import Routes, Slots, check_slot_tensors
 
 
 class Problem(NamedTuple):
@@ -50,18 +53,48 @@ class Update(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     state: Tensor
-    state_indices: Tensor | None
-    activation: str | None
-    backend: str | None
+    cu_seqlens: Tensor | None = None
+    state_indices: Tensor | None = None
+    write_indices: Tensor | None = None
+    fresh: Tensor | None = None
+    parents: Tensor | None = None
+    step_slots: Tensor | None = None
+    step_states: Tensor | None = None
+    resume: Tensor | None = None
+    out: Tensor | None = None  # Dense, and set for back ends.
+    drafting: bool = False
+    padding: int = -1
+    activation: str | None = None
+    backend: str | None = None
 
     @property
     def sequences(self) -> int:
-        return self.x.shape[0]
+        return self.x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
     @property
-    def rows(self) -> Tensor:
-        """x as [N, T, D]."""
-        return self.x if self.x.dim() == 3 else self.x[:, None]
+    def slots(self) -> Slots | None:
+        read = self.state_indices
+        return None if read is None else Slots(read, self.write_indices, self.fresh, self.padding)
+
+    @property
+    def drafts(self) -> Drafts:
+        return Drafts(self.parents, self.step_slots, self.step_states, self.resume)
+
+    @property
+    def step_pool(self) -> Tensor:
+        return self.state if self.step_states is None else self.step_states
+
+    @property
+    def bounds(self) -> Bounds:
+        return find_bounds(self.drafts, self.state, self.padding)
+
+    def routes(self) -> Routes:
+        return find_routes(self.slots, self.state)
+
+
+def as_rows(problem: Problem | Update, x: Tensor) -> Tensor:
+    """x or y as [B, T, D]."""
+    return x if x.dim() == 3 else x[:, None] if problem.cu_seqlens is None else x[None]
 
 
 def _check_filter(problem: Problem | Update) -> None:
@@ -102,17 +135,17 @@ def check(problem: Problem) -> Problem:
 
 
 def check_update(update: Update) -> Update:
-    x, indices = check_tensor("x", update.x, FLOATS), update.state_indices
+    x, slots = check_tensor("x", update.x, FLOATS), update.slots
     if x.dim() != 2:
         check_rank("x", x, "[N, D] or [N, T, D]", 3)
     _check_filter(update)
-    _check_state("state", update, x.shape[0] if indices is None else None)
+    if update.cu_seqlens is not None:
+        check_packing(update.cu_seqlens, as_rows(update, x))
+    _check_state("state", update, update.sequences if slots is None else None)
     check_writable("state", update.state)
-    if indices is not None:
-        check_shape("state_indices", check_tensor("state_indices", indices, INDICES, x.device), "[N]", (x.shape[0],))
-    if needs_gradients(update[:4]):
-        raise ValueError(
-            "the update has no gradients, but an input requires them: call it under torch.no_grad(), "
-            "or use causal_conv1d"
-        )
+    if slots is not None:
+        check_slot_tensors(slots, update.sequences, x.device)
+    tokens = as_rows(update, x).shape[1] if update.cu_seqlens is None else 0
+    check_drafts(update.drafts, update.state, update.sequences, tokens)
+    refuse_gradients("the update", update[:4], ", or use causal_conv1d")
     return update

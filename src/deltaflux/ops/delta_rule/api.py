@@ -4,7 +4,9 @@ from numbers import Integral
 
 from torch import Tensor
 
-from deltaflux.ops.delta_rule import backends, registration
+from deltaflux.ops.delta_rule import backends, registration, speculation
+from deltaflux.ops.delta_rule.cache import DecodeCache
+from deltaflux.ops.drafts.problem import Drafts
 from deltaflux.runtime.pools import Checkpoints, Slots, as_slots
 
 
@@ -160,9 +162,10 @@ def decode_gated_delta_rule(
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    state: Tensor,
+    state: Tensor | DecodeCache,
     *,
     state_indices: Tensor | Slots | None = None,
+    drafts: Drafts | None = None,
     out: Tensor | None = None,
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
@@ -182,9 +185,12 @@ def decode_gated_delta_rule(
 
     Args:
         state: [N, HV, K, V], or a pool [slots, HV, K, V] with `state_indices`. It may have any strides and is
-            never copied. Keep it in float32: a 16-bit state rounds slow decay away.
+            never copied. Keep it in float32: a 16-bit state rounds slow decay away. A `DecodeCache` of it
+            defers the writes.
         state_indices: [N] int32 or int64. Sequence n uses slot `state_indices[n]`, and no two may use the same one.
             A negative index is padding, which touches no slot and gives zeros. `Slots` can say more.
+        drafts: the tokens are drafts. A sequence may then have several, and they leave its state alone until they
+            are committed.
         out: where to write the output, shaped and typed like v.
         cu_seqlens: offsets of sequences packed into B = 1, each with one token or none.
         backend: "triton", "cpu", "torch" or None.
@@ -193,6 +199,9 @@ def decode_gated_delta_rule(
         The output, which is `out` if that was given.
     """
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
+    if drafts is not None or isinstance(state, DecodeCache):
+        given = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens)
+        return speculation.decode(given, state, state_indices, out, drafts, (scale, *flags, batch_invariant, backend))
     options = (scale, False, *flags, backend, "decode", batch_invariant)
     if isinstance(state_indices, Slots):
         read, write, fresh, padding = as_slots(state_indices)

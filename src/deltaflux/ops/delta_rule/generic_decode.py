@@ -1,45 +1,69 @@
-"""Decode on the `torch` back end: gather the rows that are in use, take one step, and put them back."""
+"""Decode on the `torch` back end: gather the states that are in use, take a token at a time, and put them back."""
+
+import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from deltaflux.ops.delta_rule.generic import activate, decay_parts
+from deltaflux.ops.delta_rule.generic import activate
+from deltaflux.ops.delta_rule.log import Log, flush, pack, update, write_marks
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.drafts.generic import find_paths, first_slots, lay_out, walk
+from deltaflux.ops.drafts.problem import Bounds, Drafts
+from deltaflux.runtime.pools import read_states, write_states
+
+_ONE_TOKEN = Bounds(1, -1, 0)
 
 
-def decode(problem: Problem) -> Tensor:
+def decode(
+    problem: Problem, drafts: Drafts | None = None, bounds: Bounds = _ONE_TOKEN, log: Log | None = None
+) -> Tensor:
+    """Deferring gains nothing here, so a log's pending entries are applied first, and it takes only drafts."""
     o, _ = problem.new_outputs()
-    pool, indices, offsets = problem.initial_state, problem.state_indices, problem.cu_seqlens
-    assert pool is not None
-    if o.numel() == 0 or problem.sequences == 0 or len(pool) == 0:
-        return o.zero_()
+    given, tokens = drafts or Drafts(), o.shape[1]
+    pools = (problem.pool, problem.pool if given.states is None else given.states)
+    pool, step_pool = (x.mT if problem.state_v_first else x for x in pools)
     with torch.autocast(o.device.type, enabled=False):
-        rows = [x.flatten(0, 1) for x in problem[:5]]
-        if indices is None and offsets is None:
-            result, state = _step(problem, rows, pool)
+        if tokens == 1 and all(x is None for x in (drafts, log, problem.slots, problem.cu_seqlens)):
+            state, result, *_ = _step(problem, pool.to(problem.state_dtype), *(x[:, 0] for x in problem[:5]))
             pool.copy_(state)
             return o.copy_(result[:, None])
 
-        sequence = torch.arange(problem.sequences, device=o.device)
-        slot = sequence if indices is None else indices.long()
-        token = sequence if offsets is None else offsets[:-1].long().clamp(0, len(rows[0]) - 1)
-        live = slot >= 0 if offsets is None else (slot >= 0) & (offsets.diff() > 0)
-        # Leaving out the other rows would need a read on the host, so each repeats a live one, if there is any.
-        source = torch.where(live, sequence, live.int().argmax())
-        slot, token, live = slot[source].clamp(0, len(pool) - 1), token[source], live.any()
-        old = pool.index_select(0, slot)
-        result, state = _step(problem, [x.index_select(0, token) for x in rows], old)
-        pool.index_copy_(0, slot, torch.where(live, state.to(pool.dtype), old))
-        o.zero_().flatten(0, 1).index_copy_(0, token, torch.where(live, result.to(o.dtype), 0))
+        routes = problem.routes()
+        if log is not None:
+            flush(log, pool, routes.target)
+        first = read_states(pool, first_slots(given, bounds, routes)).to(problem.state_dtype)
+        steps = lay_out(given, _ONE_TOKEN if drafts is None else bounds, problem.cu_seqlens, tokens, routes.padding)
+        last, entries = walk(steps, partial(_step, problem), problem[:5], first, step_pool, o)
+        if drafts is None:
+            idle = (routes.source == routes.target) & ~steps.present.any(1)
+            write_states(pool, torch.where(idle, -1, routes.target), last)
+        elif log is not None:
+            write_states(pool, torch.where(routes.source < 0, routes.target, -1), first)
+            for x, new in zip(log[:3], _logged(problem, *entries) if entries else (), strict=False):
+                write_states(x[:, : new.shape[1]], routes.target, new)
+            write_states(log.paths[:, : steps.token.shape[1]], routes.target, find_paths(steps))
+        if log is not None:
+            write_marks(log, routes.target, pack(0, 0, steps.present.sum(1) * (drafts is not None)))
         return o
 
 
-def _step(problem: Problem, rows: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
-    """The output [N, HV, V] and the next state, from q, k, v, g and beta without their token axis."""
+def _step(problem: Problem, state: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
+    """The next state, the output, the raw key, the update and g, from q, k, v, g and beta without their token axis."""
     q, k, v, g, beta = activate(problem, *rows)
-    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1)[..., None, :] for x in (q, k))
-    keep, change = decay_parts(g[..., None, None])
-    state = (state.mT if problem.state_v_first else state).to(v.dtype)
-    u = beta[..., None, None] * (v[..., None, :] - (keep + change) * (k @ state))
-    state = (state * change).addcmul_(k.mT, u).addcmul_(state, keep)
-    return (q @ state).squeeze(-2), state.mT if problem.state_v_first else state
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+
+    def read(x: Tensor, state: Tensor) -> Tensor:
+        return (x[..., None] * state).sum(-2) if problem.batch_invariant else (x[..., None, :] @ state).squeeze(-2)
+
+    u = beta[..., None] * (v - g.exp()[..., None] * read(k, state))
+    state = update(state, k, u, g)
+    return state, read(q, state), rows[1], u, g
+
+
+def _logged(problem: Problem, k: Tensor, u: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if problem.use_qk_l2norm_in_kernel:
+        factor = (k.to(u.dtype).square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        u = u * factor.repeat_interleave(u.shape[2] // k.shape[2], dim=2)
+    return k, u, g / math.log(2)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from deltaflux.ops.causal_conv.problem import Problem, Update
+from deltaflux.ops.causal_conv.problem import Problem, Update, as_rows
 from deltaflux.runtime.cpu.panels import read_tiles
 from deltaflux.runtime.cpu.vectors import (
     FLOAT,
@@ -57,12 +57,13 @@ class Call(NamedTuple):
     table: int
     sequences: int
     span: int  # The vectors of a task.
+    visits: int  # With drafts, the address of `Visits.table`, and `final` is the pool of their steps.
 
 
-def _views(x: Tensor | None, weight: Tensor | None, bias: Tensor | None, state: Tensor | None) -> tuple[View, ...]:
-    tokens = 1 if x is not None and x.dim() == 3 else None
+def _views(problem: Problem | Update, *tensors: Tensor | None) -> tuple[View, ...]:
+    x, weight, bias, state = tensors
     return (
-        view(x, 0, None, tokens, -1),
+        view(None if x is None else as_rows(problem, x), 0, None, 1, 2),
         view(weight, None, None, 1, 0),
         view(bias, None, None, None, 0),
         view(state, 0, None, 2, 1),
@@ -72,13 +73,12 @@ def _views(x: Tensor | None, weight: Tensor | None, bias: Tensor | None, state: 
 def describe(problem: Problem | Update, y: Tensor, final: Tensor | None, gradients: Any = (None,) * 4) -> Call:
     (channels, width), state = problem.weight.shape, problem.state
     views = (
-        *_views(problem.x, problem.weight, problem.bias, state),
-        *_views(y, None, None, final)[::3],
-        *_views(*gradients),
+        *_views(problem, problem.x, problem.weight, problem.bias, state),
+        *_views(problem, y, None, None, final)[::3],
+        *_views(problem, *gradients),
     )
-    return Call._make(
-        (*views, channels, width, width if state is None else state.shape[2], problem.activation is not None, 0, 0, 0)
-    )
+    history = width if state is None else state.shape[2]
+    return Call._make((*views, channels, width, history, problem.activation is not None, 0, 0, 0, 0))
 
 
 def split(channels: int, threads: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""One kernel for the convolution and for its update."""
+"""One kernel for the convolution and for its update by many tokens."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deltaflux.device.gates import sigmoid
+from deltaflux.device.pools import find_route
 from deltaflux.device.sequences import locate_block
 from deltaflux.ops.causal_conv.portable.rows import (
     address,
@@ -14,15 +15,18 @@ from deltaflux.ops.causal_conv.portable.rows import (
     describe,
     fetch,
     filter_arguments,
+    find_state,
     load_filter,
     load_window,
     padded,
     slide,
+    state_order,
     unpack,
 )
-from deltaflux.ops.causal_conv.problem import Problem, Update
-from deltaflux.runtime.guard import guard_packed
+from deltaflux.ops.causal_conv.problem import Problem, Update, as_rows
+from deltaflux.runtime.guard import SLOT_NAMES, guard_packed
 from deltaflux.runtime.launch import Launch
+from deltaflux.runtime.pools import slot_arguments
 from deltaflux.runtime.sequences import BAD_SLOTS, count_blocks
 
 _BAD_SLOTS = tl.constexpr(BAD_SLOTS)
@@ -36,24 +40,25 @@ def _write_state(
     state_strides: tl.tuple,
     final: tl.tensor,
     final_strides: tl.tuple,
+    stored: tl.tensor,
     length: tl.tensor,
     channel: tl.tensor,
     D: tl.constexpr,
     L: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Write the last L inputs. `final` may be `state`, so every thread finishes reading before any writes."""
+    """Write the last L inputs, after zeros unless `stored`. `final` may be `state`, so all reads come before writes."""
     column, channel = tl.arange(0, padded(L))[None, :], channel[:, None]
     token, inside = length - L + column, (channel < D) & (column < L)
     tile = tl.load(address(x, stride, token, channel, ALIGN), mask=inside & (token >= 0), other=0.0).to(tl.float32)
     if state is not None:
         kept = state + channel * state_strides[0] + (token + L) * state_strides[1]
-        tile = tl.where(token < 0, tl.load(kept, mask=inside & (token < 0), other=0.0).to(tl.float32), tile)
+        tile = tl.where(token < 0, tl.load(kept, mask=inside & (token < 0) & stored, other=0.0).to(tl.float32), tile)
     tl.debug_barrier()
     tl.store(final + channel * final_strides[0] + column * final_strides[1], tile, mask=inside)
 
 
-_STATE = ("state", "state_slot", "state_channel", "state_column", "slots", "slot_stride", "pool_size")
+_STATE = ("state", "state_slot", "state_channel", "state_column", *SLOT_NAMES)
 
 
 @triton.jit(do_not_specialize=("x", "x_batch", "x_stride", "bias", *_STATE, "cu_seqlens", "sequences", "tokens"))
@@ -69,8 +74,12 @@ def triton_conv(
     state_slot: tl.int64,
     state_channel: tl.int64,
     state_column: tl.int64,
-    slots: tl.tensor,
-    slot_stride: tl.int64,
+    reads: tl.tensor,
+    read_stride: tl.int64,
+    writes: tl.tensor,
+    write_stride: tl.int64,
+    fresh: tl.tensor,
+    padding: tl.int64,
     pool_size: tl.int64,
     cu_seqlens: tl.tensor,
     sequences: tl.int32,
@@ -97,25 +106,18 @@ def triton_conv(
     loaded = fetch(x, x_stride, first, end, channel, D, ROWS, ALIGN)
     taps, offset = load_filter(weight, bias, part, CHANNELS, D, W, True)
 
-    slot = sequence if slots is None else tl.load(slots + sequence * slot_stride)
-    live = True if slots is None else (slot >= 0) & (slot < pool_size)
-    if STATE_ORDER == "columns":
-        strides = (L, 1)
-    elif STATE_ORDER == "channels":
-        strides = (1, state_column // 8 * 8)  # The same number, which the compiler now knows to be aligned.
-    else:
-        strides = (state_channel, state_column)
-    if state is not None:
-        state += slot * state_slot
-        if STATE_ORDER != "any":
-            state = tl.multiple_of(state, 16)
-    window = load_window(x, x_stride, state, strides, first, tl.where(live, end, 0), channel, D, W, L, ALIGN)
-    if L > 0 and (first == 0) & live:
+    route = find_route((reads, read_stride, writes, write_stride, fresh, padding, pool_size), sequence)
+    pool_strides, stored = (state_slot, state_channel, state_column), route.source >= 0
+    source = (None, 0, 0) if state is None else find_state(state, pool_strides, route.source, L, STATE_ORDER)
+    strides, last = (source[1], source[2]), tl.where(stored | (first > 0), end, 0)
+    window = load_window(x, x_stride, source[0], strides, first, last, channel, D, W, L, ALIGN)
+    if L > 0 and (first == 0) & (route.target >= 0):
         if IN_PLACE:
-            _write_state(x, x_stride, state, strides, state, strides, length, channel, D, L, ALIGN)
+            target = find_state(state, pool_strides, route.target, L, STATE_ORDER)[0]
+            _write_state(x, x_stride, source[0], strides, target, strides, stored, length, channel, D, L, ALIGN)
         elif final is not None:
-            own = final + sequence.to(tl.int64) * (D * L)
-            _write_state(x, x_stride, state, strides, own, (L, 1), length, channel, D, L, ALIGN)
+            own = final + route.target * (D * L)
+            _write_state(x, x_stride, source[0], strides, own, (L, 1), stored, length, channel, D, L, ALIGN)
 
     for token in range(first, end, ROWS):
         rows = unpack(loaded, ALIGN)
@@ -124,11 +126,11 @@ def triton_conv(
         for i in tl.static_range(ROWS):
             window = slide(window, rows[i])
             z = convolve(window, taps, offset)
-            z = tl.where(live, z * sigmoid(z) if SILU else z, 0.0)
+            z = tl.where(route.padding, 0.0, z * sigmoid(z) if SILU else z)
             tl.store(outputs + tl.cast(token, tl.int64) * D + i * D, z, mask=channel < tl.where(token + i < end, D, 0))
 
-    if slots is not None:
-        tl.device_assert(slot < pool_size, _BAD_SLOTS)
+    if reads is not None:
+        tl.device_assert(route.valid, _BAD_SLOTS)
     if cu_seqlens is not None:
         guard_packed(cu_seqlens, sequences, tokens, y, (D, D, 1), 1, D)
 
@@ -140,28 +142,15 @@ class Config(NamedTuple):
     warps: int
 
 
-CONFIGS = {"rows": Config(512, 4, 16, 4), "transposed": Config(32, 32, 32, 1), "update": Config(128, 1, 8, 1)}
+CONFIGS = {"rows": Config(512, 4, 16, 4), "transposed": Config(32, 32, 32, 1)}
 """Measured on an H100."""
-
-
-def _state_order(state: Tensor | None) -> str:
-    """The dense axis of a state that is aligned for wide loads and stores, or else "any"."""
-    if state is None:
-        return "columns"
-    slot, channel, column = state.stride()
-    if state.data_ptr() % 16 or slot % 8:
-        return "any"
-    if (channel, column) == (state.shape[2], 1):
-        return "columns"
-    return "channels" if channel == 1 and column % 8 == 0 else "any"
 
 
 def plan(problem: Problem | Update, y: Tensor, final: Tensor | None) -> list[Launch]:
     (channels, width), state, in_place = problem.weight.shape, problem.state, isinstance(problem, Update)
-    x, align = describe(problem.x)
-    config = CONFIGS["update" if in_place else "rows" if align else "transposed"]
-    batch, tokens = len(y), y.shape[1] if y.dim() == 3 else 1
-    slots, offsets = (problem.state_indices, None) if isinstance(problem, Update) else (None, problem.cu_seqlens)
+    offsets, slots = problem.cu_seqlens, problem.slots if isinstance(problem, Update) else None
+    x, align = describe(problem.x, offsets is not None)
+    config, (batch, tokens, _) = CONFIGS["rows" if align else "transposed"], as_rows(problem, y).shape
     launch = Launch(
         triton_conv,
         programs=count_blocks(offsets, batch, tokens, config.size) * -(-channels // config.channels),
@@ -171,7 +160,7 @@ def plan(problem: Problem | Update, y: Tensor, final: Tensor | None) -> list[Lau
             y,
             final,
             *((None, 0, 0, 0) if state is None else (state, *state.stride())),
-            *((None, 0, 0) if slots is None or state is None else (slots, slots.stride(0), len(state))),
+            *slot_arguments(slots, 0 if state is None else len(state)),
             None if offsets is None else offsets.contiguous(),
             problem.sequences,
             tokens,
@@ -183,7 +172,7 @@ def plan(problem: Problem | Update, y: Tensor, final: Tensor | None) -> list[Lau
             problem.activation is not None,
             align,
             in_place,
-            _state_order(state),
+            state_order(state),
             *config[:3],
         ),
         warps=config.warps,

@@ -13,20 +13,32 @@ from torch import Tensor
 from deltaflux.runtime.launch import dense_and_aligned
 
 
-def describe(x: Tensor) -> tuple[tuple[Tensor, int, int], int]:
+def describe(x: Tensor, packed: bool = False) -> tuple[tuple[Tensor, int, int], int]:
     """How kernels read [B, T, D]: the tensor with its batch stride and one more, and the alignment of its rows.
 
     Where the channels are dense, that stride is the tokens'. Where the tokens are, it is the channels' and the
-    alignment is 0. Any other layout is copied.
+    alignment is 0. Any other layout is copied. Two dimensions are [B, D], or if `packed` [T, D].
     """
-    rows = x if x.dim() == 3 else x[:, None]
+    rows = x if x.dim() == 3 else x[None] if packed else x[:, None]
     batch, token, channel = rows.stride()
     token = token if rows.shape[1] > 1 else 0
     if channel == 1:
         return (x, batch, token), math.gcd(16, x.data_ptr(), math.gcd(batch, token, x.shape[-1]) * x.element_size())
     if rows.shape[1] == 1 or token == 1:
         return (x, batch, channel), 0
-    return describe(x.new_empty(x.shape).copy_(x))
+    return describe(x.new_empty(x.shape).copy_(x), packed)
+
+
+def state_order(state: Tensor | None) -> str:
+    """The dense axis of a state that is aligned for wide loads and stores, or else "any"."""
+    if state is None:
+        return "columns"
+    slot, channel, column = state.stride()
+    if state.data_ptr() % 16 or slot % 8:
+        return "any"
+    if (channel, column) == (state.shape[2], 1):
+        return "columns"
+    return "channels" if channel == 1 and column % 8 == 0 else "any"
 
 
 def filter_arguments(weight: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -39,13 +51,25 @@ def padded(size: int) -> int:
 
 
 @triton.constexpr_function
-def _halvings(size: int) -> int:
+def halvings(size: int) -> int:
     return size.bit_length() - 1
 
 
 @triton.jit
 def address(x: tl.tensor, stride: tl.tensor, token: tl.tensor, channel: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     return x + token * stride + channel if ALIGN else x + channel * stride + token
+
+
+@triton.jit
+def find_state(pool: tl.tensor, strides: tl.tuple, slot: tl.tensor, L: tl.constexpr, ORDER: tl.constexpr) -> tl.tuple:
+    """Where a slot starts, and its strides along channels and columns, with all that its `state_order` tells."""
+    state = pool + slot * strides[0]
+    if ORDER == "columns":
+        return tl.multiple_of(state, 16), L, 1
+    elif ORDER == "channels":
+        return tl.multiple_of(state, 16), 1, strides[2] // 8 * 8  # The same number, but known to be aligned.
+    else:
+        return state, strides[1], strides[2]
 
 
 @triton.jit
@@ -75,9 +99,9 @@ def fetch(
 
 
 @triton.jit
-def _columns(tile: tl.tensor) -> tl.tuple:
+def split_columns(tile: tl.tensor) -> tl.tuple:
     parts = (tile,)
-    for _ in tl.static_range(_halvings(tile.shape[1])):
+    for _ in tl.static_range(halvings(tile.shape[1])):
         evens, odds = (), ()
         for i in tl.static_range(len(parts)):
             even, odd = tl.split(parts[i].reshape(tile.shape[0], parts[i].shape[1] // 2, 2))
@@ -92,7 +116,7 @@ def _columns(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def unpack(loaded: tl.tuple, ALIGN: tl.constexpr) -> tl.tuple:
-    return loaded if ALIGN else _columns(loaded[0])
+    return loaded if ALIGN else split_columns(loaded[0])
 
 
 @triton.jit
@@ -109,7 +133,7 @@ def load_filter(
     channel, taps = part * CHANNELS + tl.arange(0, CHANNELS), ()
     if WIDE and padded(W) == W:
         place = part * (CHANNELS * W) + tl.arange(0, CHANNELS * W)
-        taps = _columns(tl.load(weight + place, mask=place < D * W, other=0.0).to(tl.float32).reshape(CHANNELS, W))
+        taps = split_columns(tl.load(weight + place, mask=place < D * W, other=0.0).to(tl.float32).reshape(CHANNELS, W))
     else:
         for j in tl.static_range(W):
             taps += (tl.load(weight + channel * W + j, mask=channel < D, other=0.0).to(tl.float32),)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numpy import float32
 
-from deltaflux.ops.delta_rule.cpu.call import Call, Split, find_task
+from deltaflux.ops.delta_rule.cpu.call import Call, Split, find_route, find_task
 from deltaflux.ops.delta_rule.cpu.chunks import BETA, CHUNK, FIXED, GATE, decay_parts, load_gates
 from deltaflux.runtime.cpu.kernel import Kernel
 from deltaflux.runtime.cpu.panels import clear
@@ -28,9 +28,11 @@ from deltaflux.runtime.cpu.views import (
 )
 
 _BYTES = 4 * LANES
+Matrix = tuple[int, int, int, int, int, int, int, int]
+"""As `read_strided` takes it."""
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     old: Rows
     old_pitch: int
     new: Rows
@@ -44,8 +46,35 @@ def workspace(call: Call, split: Split) -> int:
 
 
 @jit
-def _in_place(x: View, pitch: int, stride: int, height: int, width: int) -> bool:
-    return x.dtype == FLOAT32 and stride == 4 and pitch % _BYTES == 0 and height % 4 == 0 and width % LANES == 0
+def find_matrix(x: View, slot: int, head: int, column: int, keys: int, values: int, by_values: bool) -> Matrix:
+    """Some columns of a state, with rows along V or along K. Slot -1 reads as zeros and takes nothing."""
+    address, dtype = locate(x, slot, head, 0, column), x.dtype if slot >= 0 else -1
+    if by_values:
+        return address, dtype, x.column, x.row, values, keys, vectors(keys), 1
+    return address, dtype, x.row, x.column, keys, values, vectors(values), 1
+
+
+@jit
+def in_place(matrix: Matrix) -> bool:
+    _, dtype, pitch, stride, height, width, _, _ = matrix
+    return dtype == FLOAT32 and stride == 4 and pitch % _BYTES == 0 and height % 4 == 0 and width % LANES == 0
+
+
+@jit
+def place(matrix: Matrix, staged: Rows, direct: bool) -> tuple[Rows, int]:
+    """Where a step finds the rows, and their pitch."""
+    return (rows_at(matrix[0]), matrix[2] // _BYTES) if direct else (staged, matrix[6])
+
+
+@jit
+def padded_height(matrix: Matrix) -> int:
+    return (matrix[4] + 3) // 4 * 4
+
+
+@jit
+def stage(matrix: Matrix, to: Rows) -> None:
+    read_strided(matrix, to)
+    clear(to + matrix[4] * matrix[6], (padded_height(matrix) - matrix[4]) * matrix[6])
 
 
 @jit
@@ -57,13 +86,15 @@ def _inner(x: Rows, y: Rows, count: int) -> float:
 
 
 @jit
-def _load_unit(call: Call, x: View, address: int, to: Rows, scale: float) -> None:
+def load_unit(call: Call, x: View, address: int, to: Rows, scale: float) -> float:
+    """Returns the factor that it applied."""
     out_of_line()
     read_matrix(x, address, 1, call.keys, to, 1, 1)
     if call.normalize:
         scale /= math.sqrt(_inner(to, to, vectors(call.keys)) + 1e-6)
     for c in range(vectors(call.keys)):
         to[c] *= scale
+    return scale
 
 
 @jit
@@ -74,7 +105,7 @@ def _fetch_ahead(x: Rows) -> None:
 
 
 @jit
-def _update(state: _State, first: int, end: int, keep: float32, change: float32, down: Rows, across: Rows) -> None:
+def update_rows(state: State, first: int, end: int, keep: float32, change: float32, down: Rows, across: Rows) -> None:
     """Decay some rows, and add the outer product of a vector down them and one across them.
 
     It starts with the last, which are likeliest to be in the first-level cache still.
@@ -92,7 +123,7 @@ def _update(state: _State, first: int, end: int, keep: float32, change: float32,
 
 
 @jit
-def _step_by_keys(state: _State, q: Rows, k: Rows, u: Rows, o: Rows, g: float, beta: float) -> None:
+def _step_by_keys(state: State, q: Rows, k: Rows, u: Rows, o: Rows, g: float, beta: float) -> None:
     """Rows go along K. `u` comes as v, and `o` has room for twice its size."""
     out_of_line()
     old, pitch, _, _, height, width = state
@@ -109,11 +140,11 @@ def _step_by_keys(state: _State, q: Rows, k: Rows, u: Rows, o: Rows, g: float, b
     for c in range(width):
         u[c] = beta * (u[c] - (keep + change) * recalled[c])
         o[c] = (keep + change) * o[c] + score * u[c]
-    _update(state, 0, height, keep, change, k, u)
+    update_rows(state, 0, height, keep, change, k, u)
 
 
 @jit
-def _step_by_values(state: _State, q: Rows, k: Rows, u: Rows, o: Rows, g: float, beta: float) -> None:
+def _step_by_values(state: State, q: Rows, k: Rows, u: Rows, o: Rows, g: float, beta: float) -> None:
     """Rows go along V, so a few at a time can be finished while they are in the first-level cache."""
     out_of_line()
     old, pitch, _, _, height, width = state
@@ -130,55 +161,55 @@ def _step_by_values(state: _State, q: Rows, k: Rows, u: Rows, o: Rows, g: float,
             u[0, r], u[0, r + 1] = u0, u1
             o[0, r], o[0, r + 1] = decay * total(q0) + score * u0, decay * total(q1) + score * u1
         if first:
-            _update(state, first - 4, first, keep, change, u, k)
-    _update(state, height - 4, height, keep, change, u, k)
+            update_rows(state, first - 4, first, keep, change, u, k)
+    update_rows(state, height - 4, height, keep, change, u, k)
+
+
+@jit
+def step(state: State, by_values: bool, q: Rows, k: Rows, u: Rows, o: Rows, g: float, beta: float) -> None:
+    if by_values:
+        _step_by_values(state, q, k, u, o, g, beta)
+    else:
+        _step_by_keys(state, q, k, u, o, g, beta)
 
 
 @jit
 def recurrent(call: Call, index: int, w: Rows) -> None:
     out_of_line()
     batch, start, end, slot, first, _, column, values, panels, _ = find_task(call, index)
+    final_slot, number = find_route(call, index)
     q = w + FIXED
     k = q + vectors(call.keys)
     u = k + vectors(call.keys)
     o = u + panels
     staged, initial, final = o + 2 * panels, call.initial, call.final
     by_values = final.row < final.column if final.address else initial.row < initial.column
-    height, width = (values, call.keys) if by_values else (call.keys, values)
-    old_pitch, old_stride = (initial.column, initial.row) if by_values else (initial.row, initial.column)
-    new_pitch, new_stride = (final.column, final.row) if by_values else (final.row, final.column)
-    reads_in_place = start < end and _in_place(initial, old_pitch, old_stride, height, width)
-    writes_in_place = start < end and _in_place(final, new_pitch, new_stride, height, width)
-    count, padded = vectors(width), (height + 3) // 4 * 4
 
     for head in range(first, first + call.members):
-        source, target = locate(initial, slot, head, 0, column), locate(final, slot, head, 0, column)
-        if slot < 0 or (start == end and source == target):
+        source = find_matrix(initial, slot, head, column, call.keys, values, by_values)
+        target = find_matrix(final, final_slot, head, column, call.keys, values, by_values)
+        if number < 0 or (start == end and source[0] == target[0]):
             clear(o, panels)
             write_matrix(call.o, locate(call.o, batch, head, start, column), end - start, values, o, 0, 1)
             continue
+        reads_in_place, writes_in_place = start < end and in_place(source), start < end and in_place(target)
         if not reads_in_place:
-            read_strided((source, initial.dtype, old_pitch, old_stride, height, width, count, 1), staged)
-            clear(staged + height * count, (padded - height) * count)
-        old = (rows_at(source), old_pitch // _BYTES) if reads_in_place else (staged, count)
-        new = (rows_at(target), new_pitch // _BYTES) if writes_in_place else (staged, count)
+            stage(source, staged)
+        old, new = place(source, staged, reads_in_place), place(target, staged, writes_in_place)
         for token in range(start, end):
             lane = (token - start) % CHUNK
             if lane == 0:
                 load_gates(call, w, batch, head, token, min(CHUNK, end - token))
             if head == first or head % call.group == 0 or end > start + 1:  # Or they are still loaded.
-                _load_unit(call, call.q, locate(call.q, batch, head // call.group, token, 0), q, call.scale)
-                _load_unit(call, call.k, locate(call.k, batch, head // call.group, token, 0), k, 1.0)
+                load_unit(call, call.q, locate(call.q, batch, head // call.group, token, 0), q, call.scale)
+                load_unit(call, call.k, locate(call.k, batch, head // call.group, token, 0), k, 1.0)
             read_matrix(call.v, locate(call.v, batch, head, token, column), 1, values, u, 1, 1)
-            state = _State(old[0], old[1], new[0], new[1], padded, count)
-            if by_values:
-                _step_by_values(state, q, k, u, o, w[GATE, lane], w[BETA, lane])
-            else:
-                _step_by_keys(state, q, k, u, o, w[GATE, lane], w[BETA, lane])
+            state = State(old[0], old[1], new[0], new[1], padded_height(source), source[6])
+            step(state, by_values, q, k, u, o, w[GATE, lane], w[BETA, lane])
             write_matrix(call.o, locate(call.o, batch, head, token, column), 1, values, o, 1, 1)
             old = new
         if not writes_in_place:
-            write_strided((target, final.dtype, new_pitch, new_stride, height, width, count, 1), staged)
+            write_strided(target, staged)
 
 
 KERNEL = Kernel(recurrent, Call)
