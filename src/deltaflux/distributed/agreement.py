@@ -4,8 +4,10 @@ Each rank makes one exchange for each call, of a `Report` or of the error that i
 """
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -31,8 +33,14 @@ class Report(NamedTuple):
 
 
 def uncompiled(function: Function) -> Function:
-    """What a rank runs depends on the others' messages, so it is in no graph. Only a call loads the compiler."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+    """What a rank runs depends on the others' messages, so it is in no graph."""
+    disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:  # Calling `disabled` loads the compiler, which takes seconds.
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def describe(function: str, arguments: Mapping[str, Any], sharded: Sequence[str], cu_seqlens: Tensor | None) -> Report:
