@@ -13,6 +13,7 @@ import deltaflux
 from cases import BF16, DEVICE, FP16, FP32, FP64, PER_TOKEN, TOLERANCE, Case, assert_same_bits
 from deltaflux import distributed
 from deltaflux.bench.accuracy import GRADIENT_TOLERANCE, result_error, worst_error
+from deltaflux.distributed import pieces
 from deltaflux.distributed.shard import Shard
 from differentiation import assert_right_gradients, exact_gradients, gradients
 
@@ -25,12 +26,14 @@ LAYOUTS = {
     "2-short-last": ((40, 2), None),
     "3-dense-with-a-short-shard": ((37, 2, 30), None),
     "3-spanned": ((40, 70, 25), (0, 11, 130, 135)),
+    "3-two-stretches": ((30, 60, 30), (0, 2, 55, 55, 60, 115, 120)),
     "3-empty-in-the-middle": ((20, 0, 31), (0, 5, 30, 51)),
     "3-ends-at-boundaries": ((20, 20, 20), (0, 20, 20, 40, 60, 60)),
     "3-dense-empty-last": ((1, 30, 0), None),
     "4-spanned-through-an-empty-shard": ((25, 66, 0, 18), (0, 7, 100, 109, 109)),
     "4-single-tokens": ((1, 1, 1, 20), None),
     "4-two-divided-and-spare-rows": ((20, 20, 20, 20), (3, 19, 41, 45, 62)),
+    "4-dense-with-empty-shards": ((0, 9, 0, 9), None),
     "4-no-tokens": ((0, 0, 0, 0), (0, 0)),
 }
 
@@ -82,6 +85,15 @@ def test_the_rule_on_kernels(group, lengths, offsets):
 def test_the_rule_without_states(group, lengths, offsets):
     inputs = rule_inputs(lengths, offsets, dtype=FP64, keys=12, values=5)
     assert_right_rule(sharded_rule(group, lengths), inputs | {"initial_state": None, "output_final_state": False})
+
+
+@layouts("3-two-stretches", "3-dense-with-a-short-shard", "3-spanned", "4-spanned-through-an-empty-shard")
+def test_stretches_cut_into_pieces_as_on_a_gpu(group, lengths, offsets):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "_CHUNK", 4)
+        patch.setattr(pieces, "count_pieces", lambda problem, tokens: 1 + tokens // 11)
+        inputs = rule_inputs(lengths, offsets, dtype=FP64, keys=12, values=5)
+        assert_right_rule(sharded_rule(group, lengths), inputs)
 
 
 @pytest.mark.gpu

@@ -12,11 +12,11 @@ from deltaflux.bench.accuracy import GRADIENT_TOLERANCE, relative_error
 from deltaflux.bench.inputs import Shape
 from deltaflux.bench.jobs import JOBS, shards
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.ops.delta_rule.summaries import compose, summarise, summarise_reverse
+from deltaflux.ops.delta_rule.summaries import summarise, summarise_reverse
 from deltaflux.runtime.dispatch import why_unusable
 
-SIZES = {"tokens": 700, "batch": 2, "values": 64} if DEVICE.type == "cuda" else {"tokens": 20, "heads": 1, "values": 16}
-CASE = Case(**SIZES, raw=True, state_v_first=True, edit=lambda x: (x["beta"].sub_(2), x["A_log"].sub_(3)))
+OFFSETS, HEADS, VALUES = ((0, 640, 641, 900), 2, 128) if DEVICE.type == "cuda" else ((0, 18, 19), 1, 16)
+CASE = Case(OFFSETS[-1], offsets=OFFSETS, heads=HEADS, values=VALUES, raw=True, state_v_first=True)
 
 
 @pytest.mark.parametrize(
@@ -27,19 +27,17 @@ CASE = Case(**SIZES, raw=True, state_v_first=True, edit=lambda x: (x["beta"].sub
 def test_the_maps_of_the_state_and_of_its_gradient(backend, dtype):
     if reason := why_unusable(backend, DEVICE):
         pytest.skip(reason)
-    inputs = replace(CASE, dtype=dtype).inputs()
-    problem, state = Problem(**inputs, backend=backend), inputs["initial_state"]
+    inputs = replace(CASE, dtype=dtype, edit=lambda x: (x["beta"].sub_(2), x["A_log"].sub_(3))).inputs()
+    problem, state = Problem(**inputs | {"initial_state": None}, backend=backend), inputs["initial_state"]
     wide = {name: inputs[name].double().requires_grad_() for name in ("q", "k", "v", "initial_state")}
     exact, upstream = chunk_gated_delta_rule(**inputs | wide), (inputs["v"].flip(1), state.flip(2))
     (gradient,) = torch.autograd.grad(exact, wide["initial_state"], upstream)
 
-    step, matrix = summarise(problem._replace(initial_state=None), with_map=True)
-    for leaving in (compose(state, [step], [matrix]), summarise(problem, with_map=False)[0]):
-        assert leaving.dtype == FP32
-        assert relative_error(leaving, exact[1], 1) <= TOLERANCE[dtype]
-    step = summarise_reverse(problem, upstream[0], None)
-    for entering in (compose(upstream[1], [step], [matrix.mT]), summarise_reverse(problem, *upstream)):
-        assert relative_error(entering, gradient, 1) <= GRADIENT_TOLERANCE[dtype][0]
+    step, matrix = summarise(problem)
+    assert step.dtype == matrix.dtype == FP32
+    assert relative_error(state @ matrix + step, exact[1], 1) <= TOLERANCE[dtype]
+    entering = upstream[1] @ matrix.mT + summarise_reverse(problem, upstream[0])
+    assert relative_error(entering, gradient, 1) <= GRADIENT_TOLERANCE[dtype][0]
 
 
 @pytest.mark.parametrize("job", shards.JOBS)

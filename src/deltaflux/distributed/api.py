@@ -6,6 +6,7 @@ from torch import Tensor
 
 from deltaflux.distributed import causal_conv, delta_rule
 from deltaflux.distributed.agreement import Group, agree, describe, offsets_like, shared_errors, uncompiled
+from deltaflux.distributed.pieces import SHARDED
 from deltaflux.distributed.shard import Shard
 from deltaflux.ops.causal_conv.backends import OPERATION as CONVOLUTION
 from deltaflux.ops.causal_conv.problem import Problem as Convolution
@@ -88,7 +89,7 @@ def chunk_gated_delta_rule(
         state_v_first=state_v_first,
         backend=backend,
     )
-    return delta_rule.run(*_agreed(RULE, problem, delta_rule.SHARDED, group))
+    return delta_rule.run(*_agreed(RULE, problem, SHARDED, group))
 
 
 @uncompiled

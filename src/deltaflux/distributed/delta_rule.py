@@ -1,97 +1,96 @@
-"""The sharded gated delta rule: summarise the sequence that goes on, gather, compose, and run from the true state.
+"""The sharded gated delta rule: summarise, gather, compose, and run from the true states.
 
-States are [V, K] here. In the backward pass the first sequence is summarised, and gradients move to earlier ranks.
+States are [V, K] here. The backward pass mirrors the forward one: it takes pieces and ranks from the last to the
+first, with each M transposed.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from deltaflux.distributed import passes
+from deltaflux.distributed.maps import accumulate, apply
 from deltaflux.distributed.passes import Gradients, Passes
+from deltaflux.distributed.pieces import SHARDED, Pieces, as_one_row
 from deltaflux.distributed.shard import Shard
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem
 from deltaflux.ops.delta_rule.registration import OPERATION
-from deltaflux.ops.delta_rule.summaries import compose, summarise, summarise_reverse
+from deltaflux.ops.delta_rule.summaries import summarise, summarise_reverse
 from deltaflux.runtime.operation import Results, gradients_by_name
 
-SHARDED = ("q", "k", "v", "g", "beta")
+
+def _by_piece(x: Tensor, batch: int) -> Tensor:
+    return torch.unflatten(x, 0, (batch, -1)).transpose(0, 1)
 
 
-def _stretch(problem: Problem, tokens: slice, initial_state: Tensor | None) -> Problem:
-    inputs = {name: getattr(problem, name)[:, tokens] for name in SHARDED}
-    return problem._replace(**inputs, initial_state=initial_state, cu_seqlens=None)
+def _message(problem: Problem, x: Tensor | None, rows: int) -> Tensor:
+    """A rank with nothing to tell sends zeros."""
+    if x is not None:
+        return x.to(problem.state_dtype)
+    return problem.v.new_zeros(len(problem.v), problem.v.shape[2], rows, problem.k.shape[3], dtype=problem.state_dtype)
 
 
-def _new_zeros(problem: Problem, states: int, rows: int) -> Tensor:
-    _, heads, _, keys = problem.state_shape
-    return problem.v.new_zeros(states, heads, rows, keys, dtype=problem.state_dtype)
-
-
-def _with_state(problem: Problem, states: Tensor | None, rows: slice, state: Tensor | None) -> Tensor:
-    """A state for each sequence, with `state` in these rows. Zeros stand for None, or new offsets would recompile."""
-    if state is not None and len(state) == problem.sequences:
-        return state
-    merged = _new_zeros(problem, problem.sequences, problem.v.shape[3])
-    if states is not None:
-        merged.copy_(states)
-    if state is not None:
-        merged[rows] = state
-    return merged
-
-
-def outgoing(shard: Shard, problem: Problem) -> Tensor:
-    """What a rank sends: N, and below it M if any rank needs one. Where a sequence starts, N is its true state."""
-    batch, (_, _, values, keys), initial = len(problem.v), problem.state_shape, problem.initial_state
-    if not shard.after:
-        return _new_zeros(problem, batch, values + keys * shard.spanned)
-    initial = None if initial is None or shard.inside else initial[-batch:]
-    state, matrix = summarise(_stretch(problem, shard.tokens_of(shard.sequences[-1]), initial), shard.inside)
-    return (
-        torch.cat([state, _new_zeros(problem, batch, keys) if matrix is None else matrix], 2)
-        if shard.spanned
-        else state
-    )
+def _run(problem: Problem, saving: bool) -> tuple[Any, Sequence[Any]]:
+    if saving and OPERATION.run_saving:
+        return OPERATION.run_saving(problem)
+    return OPERATION.run(problem[:TENSORS], problem[TENSORS:]), ()
 
 
 def _forward(shard: Shard, problem: Problem, saving: bool) -> tuple[Results, Sequence[Any]]:
-    entering = later_maps = None
-    if shard.crossed:
-        values, sent = problem.v.shape[3], shard.gather(outgoing(shard, problem))
-        steps, maps = sent[:, :, :, :values], sent[:, :, :, values:]
-        if shard.before:
-            first, *between = shard.before
-            entering = compose(steps[first], [steps[r] for r in between], [maps[r] for r in between]).contiguous()
-        if saving and shard.after[:-1]:
-            later_maps = torch.stack([maps[r] for r in reversed(shard.after[:-1])])
-        problem = problem._replace(initial_state=_with_state(problem, problem.initial_state, slice(1), entering))
-    if not saving:
-        return OPERATION.run(problem[:TENSORS], problem[TENSORS:]), ()
-    results, saved = OPERATION.run_saving(problem)  # type: ignore[misc]
-    return results, (entering, later_maps, *saved)
+    batch, _, _, values = problem.v.shape
+    if not shard.crossed or not batch:
+        return _run(problem, saving)
+    pieces, matrices, maps = Pieces(shard, problem, saving), [], []
+    for stretch in pieces.stretches:
+        steps, matrix = (_by_piece(x, batch) for x in summarise(pieces.part(problem, stretch)))
+        matrices.append(matrix.clone() if saving else matrix)
+        maps.append(accumulate(steps, matrix))
+    sent = shard.gather(_message(problem, maps[-1][-1] if shard.after else None, values + problem.k.shape[3]))
+    steps, others = sent[..., :values, :], sent[..., values:, :]
+
+    states = pieces.spread(problem, problem.initial_state, last=False)
+    if shard.before:
+        ranks = slice(shard.before.start, shard.rank)
+        first = None if problem.initial_state is None else states[:, 0]
+        states[:, 0] = apply(accumulate(steps[ranks], others[ranks])[-1], first)
+    for stretch, own in zip(pieces.stretches, maps, strict=True):
+        cut = states[:, stretch.pieces].transpose(0, 1)
+        cut[1:] = apply(own[:-1], cut[0])
+    later = others[shard.rank + 1 :][: len(shard.after)].flip(0) if saving else None
+    del maps, sent, steps, others
+
+    (o, final), saved = _run(pieces.whole(problem, states), saving)
+    results = o.view(problem.v.shape), None if final is None else pieces.collect(final, last=True)
+    return results, (states, later, *matrices, *saved)
 
 
 def _backward(shard: Shard, problem: Problem, saved: Sequence[Any], grad_o: Tensor, grad_final: Any) -> Gradients:
-    entering, later_maps, *saved = saved
-    if shard.crossed:
-        if shard.before:
-            tokens, ending = shard.tokens_of(shard.sequences[0]), grad_final is not None and not shard.inside
-            grad_leaving = grad_final[: len(grad_o)] if ending else None
-            sent = shard.gather(summarise_reverse(_stretch(problem, tokens, None), grad_o[:, tokens], grad_leaving))
-        else:
-            sent = shard.gather(_new_zeros(problem, len(grad_o), grad_o.shape[3]))
-        leaving = None
-        if shard.after:
-            last, *between = reversed(shard.after)
-            leaving = compose(sent[last], [sent[r] for r in between], later_maps.mT if between else [])
-        grad_final = _with_state(problem, grad_final, slice(-1, None), leaving)
-        initial = _with_state(problem, problem.initial_state, slice(1), entering)
-        problem = problem._replace(initial_state=initial, output_final_state=True)
-    gradients = gradients_by_name(OPERATION, problem, saved, (grad_o, grad_final))
-    if shard.before:  # It went to the earlier ranks.
-        gradients["initial_state"][: len(grad_o)] = 0
+    batch, _, _, values = problem.v.shape
+    if not shard.crossed or not batch:
+        return gradients_by_name(OPERATION, problem, saved, (grad_o, grad_final))
+    (states, later, *saved), pieces, maps = saved, Pieces(shard, problem, True), []
+    for stretch in pieces.stretches:
+        steps = summarise_reverse(pieces.part(problem, stretch), as_one_row(grad_o[:, stretch.tokens]))
+        maps.append(accumulate(_by_piece(steps, batch).flip(0), saved.pop(0).flip(0).mT))
+    leaving = pieces.spread(problem, grad_final, last=True)
+    # Where a sequence ends, the gradient that is sent is the true one.
+    ending = leaving[:, pieces.stretches[0].pieces.stop - 1] if shard.before and grad_final is not None else None
+    sent = shard.gather(_message(problem, apply(maps[0][-1], ending) if shard.before else None, values))
+    if shard.after:
+        steps = sent[shard.rank + 1 : shard.after.stop].flip(0)
+        leaving[:, -1] = apply(accumulate(steps, later.mT)[-1], None)
+    for stretch, own in zip(pieces.stretches, maps, strict=True):
+        cut = leaving[:, stretch.pieces].transpose(0, 1)
+        cut[:-1] = apply(own[:-1], cut[-1]).flip(0)
+    del maps, sent
+
+    whole = pieces.whole(problem, states)._replace(output_final_state=True)
+    gradients = gradients_by_name(OPERATION, whole, saved, (as_one_row(grad_o), leaving.flatten(0, 1)))
+    gradients |= {name: gradients[name].view(getattr(problem, name).shape) for name in SHARDED}
+    if problem.initial_state is not None:
+        gradients["initial_state"] = pieces.collect(gradients["initial_state"], last=False)
+        gradients["initial_state"][: batch * bool(shard.before)] = 0  # The rank where the sequence starts has it.
     return gradients
 
 

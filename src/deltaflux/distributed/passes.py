@@ -20,7 +20,8 @@ Gradients = dict[str, Any]
 class Passes(NamedTuple):
     """Of an operation from tokens and initial states to tokens and final states.
 
-    They get the problem of the sequences that the rank holds, each with the state before its very first token.
+    They get the problem of the sequences that the rank holds, each with the state before its very first token. A
+    final state's gradient goes only to the rank where its sequence ends.
     """
 
     operation: Operation
@@ -66,10 +67,9 @@ class _Sharded(torch.autograd.Function):
         problem = passes.operation.problem(*stored[:count], *ctx.options)
         held, rows = _held(passes, shard, problem), _rows(shard, len(grad_y))
         if grad_final is not None:
-            total = shard.sum_(grad_final.clone(memory_format=torch.contiguous_format))
-            ending = _rows(shard, len(grad_y), ending=True)
-            grad_final = total.new_zeros(held.sequences, *total.shape[1:])
-            grad_final[: ending.stop - ending.start] = total[ending]
+            grad_final = shard.sum_(grad_final.clone(memory_format=torch.contiguous_format))
+            grad_final[_rows(shard, len(grad_y), ending=True).stop :] = 0
+            grad_final = grad_final[rows] if shard.packed else grad_final
         gradients = passes.backward(shard, held, stored[count:], grad_y, grad_final)
         own, gradients[passes.state] = gradients[passes.state], None
         if (states := getattr(problem, passes.state)) is not None:

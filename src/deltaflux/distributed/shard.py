@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ def all_gather(x: Tensor, group: Any) -> Tensor:
 class Shard:
     """Tokens are counted through all ranks. A dense batch is one sequence, which has a state for each row.
 
-    A rank holds the sequences that it has a token of, and the empty ones at its tokens; the last rank also holds the
-    empty ones at the very end. Only its first sequence can come from earlier ranks, and only its last go on.
+    A rank holds the sequences that start at its tokens or pass through it, even if either is empty; the last rank also
+    holds the empty ones at the very end. Only its first sequence can come from earlier ranks, and only its last go on.
     """
 
     def __init__(
@@ -32,38 +31,33 @@ class Shard:
         self.group, self.rank, self.bounds, self.device, self.packed = group, rank, bounds, device, offsets is not None
         self.start, self.end = start, end = bounds[rank : rank + 2]
         self.offsets = offsets = (0, bounds[-1]) if offsets is None else offsets
-        ranks, count = [r for r in range(len(bounds) - 1) if bounds[r] < bounds[r + 1]], len(offsets) - 1
+        self._uploaded: dict[tuple[int, ...], Tensor] = {}
 
-        divided = {r: n for r in ranks if (n := self._sequence_across(bounds[r])) is not None}
-        self.crossed = bool(divided)  # Whether any sequence is on two ranks,
-        self.spanned = len({*divided.values()}) < len(divided)  # and whether any is on three.
-        first = divided.get(rank, min(bisect_left(offsets, start), count))
-        stop = count if rank == len(bounds) - 2 else bisect_left(offsets, end, hi=count)
-        self.sequences = range(first, stop)
-        # The ranks with earlier tokens of the first sequence, and those with later tokens of the last.
-        self.before = [r for r in ranks if r < rank and bounds[r + 1] > offsets[first]] if rank in divided else []
-        self.after = [r for r, n in divided.items() if r > rank and n == stop - 1] if start < end else []
-        self.inside = bool(self.before and self.after) and len(self.sequences) == 1
+        across, count = [self._sequence_across(token) for token in bounds], len(offsets) - 1
+        entering, leaving = across[rank : rank + 2]
+        self.crossed = any(n is not None for n in across)  # Whether any sequence is on several ranks.
+        first = min(bisect_left(offsets, start), count) if entering is None else entering
+        self.sequences = range(first, count if rank == len(bounds) - 2 else bisect_left(offsets, end, hi=count))
+        self.local_offsets = [min(max(x, start), end) - start for x in offsets[first : self.sequences.stop + 1]]
+        # The other ranks that hold the first sequence, and those that hold the last.
+        self.before = range(rank - (0 if entering is None else across[: rank + 1].count(entering)), rank)
+        self.after = range(rank + 1, rank + 1 + (0 if leaving is None else across[rank + 1 :].count(leaving)))
 
     def _sequence_across(self, token: int) -> int | None:
         """The one that has both this token and the one before."""
         n = bisect_left(self.offsets, token)
         return n - 1 if 0 < n < len(self.offsets) and self.offsets[n] > token else None
 
-    def _local(self, token: int) -> int:
-        return min(max(token, self.start), self.end) - self.start
+    def upload(self, indices: tuple[int, ...]) -> Tensor:
+        """Once for all operations and passes, and without waiting for the device."""
+        if indices not in self._uploaded:
+            self._uploaded[indices] = torch.tensor(indices, device="cpu").int().to(self.device, non_blocking=True)
+        return self._uploaded[indices]
 
-    def tokens_of(self, sequence: int) -> slice:
-        """Among this rank's."""
-        return slice(self._local(self.offsets[sequence]), self._local(self.offsets[sequence + 1]))
-
-    @cached_property
+    @property
     def cu_seqlens(self) -> Tensor | None:
         """Of the sequences held, among this rank's tokens."""
-        if not self.packed:
-            return None
-        local = [self._local(x) for x in self.offsets[self.sequences.start : self.sequences.stop + 1]]
-        return torch.tensor(local, dtype=torch.int32, device="cpu").to(self.device, non_blocking=True)
+        return self.upload(tuple(self.local_offsets)) if self.packed else None
 
     def gather(self, x: Tensor) -> Tensor:
         return all_gather(x, self.group)

@@ -16,7 +16,7 @@ from deltaflux.bench.accuracy import GRADIENT_TOLERANCE, TOLERANCE, relative_err
 from deltaflux.bench.inputs import Shape, make_inputs
 from deltaflux.bench.job import Inputs, Job, Problems
 from deltaflux.bench.timing import Call
-from deltaflux.distributed.delta_rule import SHARDED
+from deltaflux.distributed.pieces import SHARDED
 from deltaflux.distributed.shard import Shard
 
 RANKS = 8

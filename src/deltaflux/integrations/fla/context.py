@@ -8,6 +8,7 @@ from torch import Tensor
 from deltaflux.distributed import delta_rule
 from deltaflux.distributed.agreement import compare, describe, shared_errors, uncompiled
 from deltaflux.distributed.api import checked
+from deltaflux.distributed.pieces import SHARDED
 from deltaflux.distributed.shard import Shard
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.ops.delta_rule.registration import OPERATION
@@ -53,7 +54,7 @@ def run(context: Any, problem: Problem) -> tuple[Tensor, Tensor | None]:
         if cu_seqlens is None:
             raise AssertionError("cp_context must have cu_seqlens, got None")
         problem = checked(OPERATION, problem._replace(cu_seqlens=cu_seqlens))
-        report = describe("FLA's chunk_gated_delta_rule", problem._asdict(), delta_rule.SHARDED, None)
+        report = describe("FLA's chunk_gated_delta_rule", problem._asdict(), SHARDED, None)
         offsets = cu_seqlens.tolist()
         if offsets[0] != 0 or offsets[-1] != report.tokens or offsets != sorted({*offsets}):
             raise ValueError(f"cp_context.cu_seqlens must rise from 0 to T = {report.tokens}, got {cu_seqlens}")
