@@ -7,6 +7,7 @@ first, with each M transposed.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deltaflux.distributed import passes

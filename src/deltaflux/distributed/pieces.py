@@ -7,6 +7,7 @@ that follows has as many sequences to run side by side, and need not summarise a
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from deltaflux.distributed.shard import Shard
