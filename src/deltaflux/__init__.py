@@ -15,6 +15,7 @@ from deltaflux.ops.gated_rms_norm.api import gated_rms_norm
 from deltaflux.ops.gates.api import gated_delta_gates
 from deltaflux.ops.ssm_scan.api import ssm_scan
 from deltaflux.ops.stages.api import chunk_cumsum, chunk_fwd_h, chunk_fwd_o, chunk_kkt, chunk_w_u, solve_tril
+from deltaflux.ops.warmup import warmup
 from deltaflux.runtime.pools import Checkpoints, Slots
 
 __version__ = "0.2.0"
@@ -43,4 +44,5 @@ __all__ = [
     "reference",
     "solve_tril",
     "ssm_scan",
+    "warmup",
 ]

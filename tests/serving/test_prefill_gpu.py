@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from cases import BF16, DEVICE, TOLERANCE, Case, assert_same_bits
 from deltaflux import Checkpoints, Slots, prefill_gated_delta_rule
 from deltaflux.bench.accuracy import result_error
 from deltaflux.bench.inputs import Shape, exact_result, make_inputs
+from deltaflux.bench.timing import memory
 from large import large
 
 pytestmark = pytest.mark.gpu
@@ -23,8 +25,8 @@ def backend(request):
     return request.param
 
 
-def routed(case):
-    inputs, pages = pooled(case, slots=8)
+def routed(case, slots=8):
+    inputs, pages = pooled(case, slots)
     kept = Checkpoints(inputs["state"], *(index(x).contiguous() for x in ([0, 0, 0], [0, 0, 0])))
     return inputs | {
         "state_indices": Slots(index([0, 0, 0]), fresh=flags(0, 0, 0), padding=0),
@@ -47,6 +49,15 @@ def test_a_graph_captured_on_padding_replays_with_new_indices(backend):
         for x, values in zip((inputs["cu_seqlens"], slots.read, slots.fresh, *kept[1:]), step, strict=True):
             x.copy_(torch.tensor(values))
         assert_prefills(lambda **_: graph.replay() or inputs["out"], inputs, pages)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_pool_is_never_copied(compile_fully, compiled):
+    inputs, pages = routed(Case(tokens=100, offsets=(0, 70, 80, 100), raw=True, state_v_first=True), slots=200)
+    inputs["state_indices"].read.copy_(torch.tensor([5, 199, 0]))
+    prefill = compile_fully(prefill_gated_delta_rule) if compiled else prefill_gated_delta_rule
+    assert_prefills(prefill, inputs, pages)
+    assert memory(lambda: prefill(**inputs))[1] < pages.nbytes / 4
 
 
 @large
@@ -96,7 +107,7 @@ def test_long_sequences_that_are_cut_update_their_slots_in_place(name):
 def test_many_sequences_with_padding_among_them(backend):
     inputs, pages = pooled(Case(tokens=600, offsets=tuple(range(0, 601, 2)), raw=True, state_v_first=True), 300)
     inputs["state_indices"] = index([-1 if n % 7 == 3 or n > 290 else 299 - n for n in range(300)])
-    assert_prefills(prefill_gated_delta_rule, inputs | {"backend": backend}, pages)
+    assert_prefills(partial(prefill_gated_delta_rule, backend=backend), inputs, pages)
 
 
 @pytest.mark.parametrize(
