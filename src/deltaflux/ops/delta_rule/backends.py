@@ -60,7 +60,7 @@ LIMITS: dict[str, Callable[[Problem], str | None]] = {
 }
 
 
-_NO_POOLS = {("prefill", "hopper"), ("prefill", "triton"), ("decode", "triton"), ("decode", "cpu")}
+_NO_POOLS = {("prefill", "hopper"), ("prefill", "triton")}
 """The kernels that take neither `Slots` nor `Checkpoints`."""
 
 
@@ -91,17 +91,16 @@ def run_torch(problem: Problem) -> tuple[Tensor, Tensor | None]:
     check_index_values(problem)
     if not problem.in_place:
         return generic.chunk_forward(problem)
-    plain = problem.form == "decode" and problem.padding == -1 and problem.write_indices is problem.fresh is None
-    return generic_decode.decode(problem) if plain and not problem.batch_invariant else generic_prefill.prefill(
-        problem
-    ), None
+    chunked = problem.chunked or problem.batch_invariant
+    return generic_prefill.prefill(problem) if chunked else generic_decode.decode(problem), None
 
 
 def plan(problem: Problem, backend: str, outputs: Results, gpu: Gpu, every: bool) -> list["Launch"]:
     """A call without gradients. With `every`, all that any length could launch."""
     long = _CHUNKED[backend] if problem.chunked else _RECURRENT
     # The two kernels round differently, and T counts a sequence's neighbours too.
-    short = long if problem.backend == "hopper" or problem.batch_invariant or problem.form == "prefill" else _RECURRENT
+    chunks_only = problem.backend == "hopper" or problem.batch_invariant or problem.checkpoint_tokens is not None
+    short = long if chunks_only else _RECURRENT
     if every:
         return [launch for name in {short, long} for launch in kernels(name).plans(problem, *outputs, gpu)]
     name = short if problem.v.shape[1] <= recurrent_tokens(problem, backend) else long
