@@ -122,10 +122,8 @@ class Engine:
         offsets = [0, *accumulate(map(len, pieces))]
         batch = {"state_indices": Slots(index(read), index(write), flags(*fresh), 0), "cu_seqlens": index(offsets)}
         x, inputs = self.convolve(index([token for piece in pieces for token in piece]), **batch)
-        pool = self.cache.flush(batch["state_indices"], backend=self.backend) if self.cache else self.pool
+        pool = self.cache or self.pool
         checkpoints = Checkpoints(pool, index(stops), index(kept))
-        if self.cache:
-            self.cache.flush(checkpoints.slots, backend=self.backend)
         o = df.prefill_gated_delta_rule(*inputs, pool, checkpoints=checkpoints, **batch, **self.options)
         for r, piece, start, stop, slot in zip(owners, pieces, offsets, stops, kept, strict=False):
             if stop:

@@ -5,8 +5,16 @@ import pytest
 import torch
 from pool_cases import BACKENDS, alone, assert_prefills, flags, index, paged, pooled, require, spans
 
-from cases import BF16, DEVICE, FP16, FP32, FP64, PER_TOKEN, Case, assert_same_bits
-from deltaflux import Checkpoints, Slots, chunk_gated_delta_rule, prefill_gated_delta_rule
+from cases import BF16, DEVICE, FP16, FP32, FP64, PER_TOKEN, TOLERANCE, Case, assert_same_bits
+from deltaflux import (
+    Checkpoints,
+    DecodeCache,
+    Slots,
+    chunk_gated_delta_rule,
+    decode_gated_delta_rule,
+    prefill_gated_delta_rule,
+)
+from deltaflux.bench.accuracy import result_error
 
 PACKED = Case(tokens=100, offsets=(2, 3, 68, 68, 90), raw=True, state_v_first=True)
 DENSE = Case(tokens=20, batch=4)
@@ -128,6 +136,21 @@ def test_compiled(compile_fully, in_pool):
     assert_prefills(compile_fully(prefill_gated_delta_rule), inputs, pages)
 
 
+def test_a_cache_leaves_no_update_pending_in_the_slots_of_a_prefill(prefill):
+    """Slot 1 is read, 2 is fresh, 3 is written and 4 takes a checkpoint."""
+    backend = prefill.keywords["backend"].replace("hopper", "triton")
+    inputs, _ = small_call()
+    pool, step = inputs["state"], Case(tokens=1, batch=4, keys=32, values=8).inputs()
+    plain, cache = pool.clone(), DecodeCache(pool, 1, BF16)
+    for state in (plain, cache):
+        rows, slots = [step[name] for name in PER_TOKEN], index([1, 2, 3, 4])
+        decode_gated_delta_rule(*rows, state, state_indices=slots, backend=backend)
+    expected, o = (prefill(**changed(inputs, "checkpoints", states=x) | {"state": x}) for x in (plain, cache))
+    assert result_error((o, cache.flush(backend=backend)), (expected.double(), plain.double())) <= TOLERANCE[BF16]
+    with pytest.raises(ValueError, match="made with state_v_first=False"):
+        prefill(**inputs | {"state": cache, "state_v_first": True})
+
+
 def test_autograd_learns_that_the_checkpoints_changed():
     inputs, _ = small_call()
     loss = (torch.ones((), device=DEVICE, requires_grad=True) * inputs["checkpoints"].states).sum()
@@ -150,7 +173,7 @@ def changed(inputs, name, **fields):
         ("state_indices", {"padding": -2}, ValueError, "padding must be at least -1, got -2"),
         ("state_indices", {"padding": None}, TypeError, "padding must be an integer, got NoneType"),
         ("checkpoints", {"tokens": None}, TypeError, "must be tensors"),
-        ("checkpoints", {"tokens": [64]}, ValueError, "checkpoints.tokens must have shape"),
+        ("checkpoints", {"tokens": [64], "slots": None}, ValueError, "checkpoints.tokens must have shape"),
         ("checkpoints", {"slots": [[1], [2]]}, ValueError, "checkpoints.slots must have shape"),
         ("checkpoints", {"tokens": [[0] * 4] * 2, "slots": None}, ValueError, "a row for each of 8 tokens, got 6"),
         ("checkpoints", {"states": torch.zeros(6, 2, 32, 8, dtype=BF16)}, TypeError, "must have dtype torch.float32"),

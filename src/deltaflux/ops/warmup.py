@@ -56,7 +56,6 @@ def _steps(
         if drafts is not None:
             call(state_indices=own, drafts=drafts)
     if isinstance(state, DecodeCache):
-        state.flush(slots, backend=backend)
         state.commit(accepted, own, backend=backend)
     elif drafts is not None and drafts.slots is not None:
         commit_drafts(state, accepted, drafts, state_indices=own, backend=backend)
@@ -101,7 +100,7 @@ def warmup(
     other = None if backend == "hopper" else backend  # That one has only prefill.
     pool = state.flush(plain, backend=other) if isinstance(state, DecodeCache) else state
     q, k, v, g, beta = _zeros(pool, key_heads, dtype, gate_dtypes, options)
-    prefill = partial(prefill_gated_delta_rule, q, k, v, g, beta, pool, cu_seqlens=offsets, backend=backend, **options)
+    prefill = partial(prefill_gated_delta_rule, q, k, v, g, beta, state, cu_seqlens=offsets, backend=backend, **options)
     prefill(state_indices=full)
     if checkpoints is not None:
         kept = Checkpoints(checkpoints.states, _one(checkpoints.tokens, 0), _one(checkpoints.slots, -1))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deltaflux.runtime.checks import INDICES, check_shape, check_tensor
+from deltaflux.runtime.checks import INDICES, check_rank, check_shape, check_tensor
 
 CHECKPOINT_STEP = 64
 
@@ -35,7 +35,7 @@ class Checkpoints(NamedTuple):
     """States to keep from within a prefill.
 
     Attributes:
-        states: [rows, HV, K, V] float32, which takes them. It may be the pool itself.
+        states: [rows, HV, K, V] float32, which takes them. It may be the call's own `state`.
         tokens: [N] or [N, M] int32 or int64. Each is a multiple of 64 up to the sequence's length, and asks for the
             state after that many of its tokens in this call. They rise along a row, which zeros then fill up.
         slots: shaped like `tokens`, the row that takes each state, or a negative number for none. None counts from 0
@@ -55,6 +55,28 @@ def as_slots(state_indices: Any) -> Slots:
         raise TypeError("state_indices.read must be a tensor, got NoneType")
     # A call that is given one tensor twice cannot be replayed.
     return state_indices._replace(write=None) if state_indices.write is state_indices.read else state_indices
+
+
+def checkpoint_fields(checkpoints: Any, state: object) -> tuple[Any, ...]:
+    """The argument `checkpoints` as an operator takes it, where states of None are the call's own."""
+    if checkpoints is None:
+        return None, None, None
+    if not isinstance(checkpoints, Checkpoints):
+        raise TypeError(f"checkpoints must be a Checkpoints or None, got {type(checkpoints).__name__}")
+    if checkpoints.states is None or checkpoints.tokens is None:
+        raise TypeError("checkpoints.states and checkpoints.tokens must be tensors, got None")
+    return None if checkpoints.states is state else checkpoints.states, checkpoints.tokens, checkpoints.slots
+
+
+def check_stop_tensors(tokens: object, slots: object, device: torch.device) -> Tensor:
+    """The tokens and slots of `Checkpoints`. Returns the tokens."""
+    stops = check_tensor("checkpoints.tokens", tokens, INDICES, device)
+    if stops.dim() != 2:
+        check_rank("checkpoints.tokens", stops, "[N] or [N, M]", 1)
+    if slots is not None:
+        rows = check_tensor("checkpoints.slots", slots, INDICES, device)
+        check_shape("checkpoints.slots", rows, "[N] or [N, M]", tuple(stops.shape))
+    return stops
 
 
 def check_slot_tensors(slots: Slots, sequences: int, device: torch.device) -> None:
@@ -103,11 +125,11 @@ def resolve(slots: Slots, size: int) -> Routes:
     return Routes(source if slots.fresh is None else source.masked_fill(slots.fresh, -1), target, padding)
 
 
-def resolve_checkpoints(checkpoints: Checkpoints, padding: Tensor) -> tuple[Tensor, Tensor]:
+def resolve_checkpoints(checkpoints: Checkpoints, padding: Tensor | None) -> tuple[Tensor, Tensor]:
     """The tokens and the rows as [N, M], with 0 and -1 where there is none. Padding has none."""
     tokens = (checkpoints.tokens if checkpoints.tokens.dim() == 2 else checkpoints.tokens[:, None]).long()
     rows = torch.arange(tokens.numel(), device=tokens.device) if checkpoints.slots is None else checkpoints.slots
-    tokens = tokens.masked_fill(padding[:, None], 0)
+    tokens = tokens if padding is None else tokens.masked_fill(padding[:, None], 0)
     return tokens, torch.where(tokens > 0, rows.long().reshape(tokens.shape).clamp(min=-1), -1)
 
 

@@ -1,13 +1,21 @@
 """The public functions of the gated delta rule."""
 
 from numbers import Integral
+from typing import Any
 
 from torch import Tensor
 
 from deltaflux.ops.delta_rule import backends, registration, speculation
 from deltaflux.ops.delta_rule.cache import DecodeCache
 from deltaflux.ops.drafts.problem import Drafts
-from deltaflux.runtime.pools import Checkpoints, Slots, as_slots
+from deltaflux.runtime.pools import (
+    Checkpoints,
+    Slots,
+    as_slots,
+    check_stop_tensors,
+    checkpoint_fields,
+    resolve_checkpoints,
+)
 
 
 def chunk_gated_delta_rule(
@@ -110,13 +118,27 @@ def recurrent_gated_delta_rule(
     return o, final_state
 
 
+def _open_cache(
+    cache: DecodeCache, slots: Tensor | Slots | None, kept: tuple[Any, ...], v_first: bool, backend: str | None
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """Its pool, with no update pending in a slot that a prefill reads or writes, and `checkpoint_fields` for that."""
+    if cache.state_v_first != v_first:
+        raise ValueError(f"the cache was made with state_v_first={cache.state_v_first}, got {v_first}")
+    pool, (states, tokens, rows) = cache.flush(slots, backend=backend), kept
+    if tokens is None or not (states is None or states is pool):
+        return pool, kept
+    check_stop_tensors(tokens, rows, pool.device)
+    cache.flush(resolve_checkpoints(Checkpoints(pool, tokens, rows), None)[1].flatten(), backend=backend)
+    return pool, (None, tokens, rows)
+
+
 def prefill_gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    state: Tensor,
+    state: Tensor | DecodeCache,
     *,
     state_indices: Tensor | Slots | None = None,
     checkpoints: Checkpoints | None = None,
@@ -139,17 +161,14 @@ def prefill_gated_delta_rule(
 
     Args:
         state: [N, HV, K, V], or a pool [slots, HV, K, V] with `state_indices`. It is never copied. Slots may lie any
-            distance apart, but on a GPU each must be contiguous and start on 16 bytes.
+            distance apart, but on a GPU each must be contiguous and start on 16 bytes. Of a `DecodeCache`, the slots
+            in use are flushed first.
         checkpoints: states to keep from within the sequences, for a prefix cache.
     """
     read, write, fresh, padding = as_slots(state_indices)
-    kept: tuple[Tensor | None, ...] = (None, None, None)
-    if checkpoints is not None:
-        if not isinstance(checkpoints, Checkpoints):
-            raise TypeError(f"checkpoints must be a Checkpoints or None, got {type(checkpoints).__name__}")
-        if checkpoints.states is None or checkpoints.tokens is None:
-            raise TypeError("checkpoints.states and checkpoints.tokens must be tensors, got None")
-        kept = (None if checkpoints.states is state else checkpoints.states, checkpoints.tokens, checkpoints.slots)
+    kept = checkpoint_fields(checkpoints, state)
+    if isinstance(state, DecodeCache):
+        state, kept = _open_cache(state, state_indices, kept, state_v_first, None if backend == "hopper" else backend)
     tensors = (q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, read, out, write, fresh, *kept)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first)
     options = (scale, False, *flags, backend, "prefill", batch_invariant, padding)

@@ -8,7 +8,6 @@ from torch import Tensor
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.checks import (
     FLOATS,
-    INDICES,
     check_packing,
     check_rank,
     check_shape,
@@ -16,7 +15,7 @@ from deltaflux.runtime.checks import (
     check_writable,
 )
 from deltaflux.runtime.dispatch import check_backend, needs_gradients
-from deltaflux.runtime.pools import check_slot_tensors
+from deltaflux.runtime.pools import check_slot_tensors, check_stop_tensors
 from deltaflux.runtime.sequences import check_checkpoints, check_offsets, check_slots
 
 _FLAGS = tuple(name for name, default in Problem._field_defaults.items() if default is False)
@@ -124,15 +123,12 @@ def _check_in_place(problem: Problem) -> None:
 
 def _check_checkpoints(problem: Problem) -> None:
     device, sequences = problem.v.device, problem.sequences
-    tokens = check_tensor("checkpoints.tokens", problem.checkpoint_tokens, INDICES, device)
+    tokens = check_stop_tensors(problem.checkpoint_tokens, problem.checkpoint_slots, device)
     check_shape("checkpoints.tokens", tokens, "[N] or [N, M]", (sequences, *tokens.shape[1:2]))
     states = problem.pool if problem.checkpoint_states is None else problem.checkpoint_states
     check_tensor("checkpoints.states", states, (problem.state_dtype,), device)
     check_writable("checkpoints.states", _check_state("checkpoints.states", states, problem, "rows", None))
-    if problem.checkpoint_slots is not None:
-        slots = check_tensor("checkpoints.slots", problem.checkpoint_slots, INDICES, device)
-        check_shape("checkpoints.slots", slots, "[N] or [N, M]", tuple(tokens.shape))
-    elif states.shape[0] < tokens.numel():
+    if problem.checkpoint_slots is None and states.shape[0] < tokens.numel():
         raise ValueError(
             f"without slots, checkpoints.states needs a row for each of {tokens.numel()} tokens, got {states.shape[0]}"
         )
