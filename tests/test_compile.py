@@ -50,7 +50,5 @@ def test_every_configuration_compiles(target, triton, only, tmp_path):
         assert report["remarks"] == [], name
         # An impossible register budget compiles without setmaxnreg.
         assert report["setmaxnreg"] == report["warp_specialised"], name
-        # Triton 3.6 can miscompile a wgmma that feeds another, which the rule's portable kernels would have.
-        assert not (name.startswith("triton_chunk") and report["warpgroup_products"]), name
         # A spilled accumulator takes more than this; a few spilled addresses do not.
         assert report["spill_bytes"] <= 1024, name

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from cases import BF16, CASES, DEVICE, FP16, FP32, FP64, RAGGED, Case, assert_right, assert_same_bits, to
 from deltaflux import chunk_gated_delta_rule, reference
-from deltaflux.bench.accuracy import relative_error
+from deltaflux.bench.accuracy import TOLERANCE, relative_error, result_error
+from deltaflux.bench.inputs import exact_result
 from differentiation import HEAD_AXIS, assert_right_gradients, exact_gradients, gradients, tolerance
 from similar_keys import one_head, plain_chunked, similar_keys
 
@@ -91,7 +92,8 @@ def test_recurrent_gradients(rule):
 
 @pytest.mark.usefixtures("_chunked", "_not_interpreted")
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
-@pytest.mark.parametrize(("cosine", "beta"), [(1, 0.835), (1, 1), (0.99, 1), (0.99, 1.9)])
+@pytest.mark.parametrize("beta", [0.835, 1, 1.9])
+@pytest.mark.parametrize("cosine", [1, 0.99])
 def test_similar_keys(rule, cosine, beta, dtype):
     case = similar_keys(cosine, beta, dtype, heads=8 if DEVICE.type == "cuda" else 1)
     inputs = case.inputs("cpu")
@@ -112,6 +114,16 @@ def test_similar_keys(rule, cosine, beta, dtype):
         )
         assert ours_error.median() <= max(tolerance(name, dtype), 2 * plain_error.median()), name
         assert ours_error.max() <= max(tolerance(name, dtype), 2 * plain_error.max()), name
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_chunked")
+@pytest.mark.parametrize("size", [64, 100, 128])
+def test_every_configuration_at_sizes_that_compilers_have_got_wrong(rule, size):
+    """On Hopper, Triton 3.4 to 3.7.0 has miscompiled a transposed product that feeds another."""
+    inputs = Case(tokens=2048, batch=4, key_heads=8, heads=8, keys=size, values=size, dtype=FP16).inputs()
+    assert result_error(rule(**inputs), exact_result(inputs)) <= TOLERANCE[FP16]
+    assert_right_gradients(rule, inputs, exact_gradients(inputs, partial(chunk_gated_delta_rule, backend="torch")))
 
 
 @pytest.mark.usefixtures("_chunked", "_not_interpreted")
