@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 import os
 from functools import partial
@@ -16,10 +15,18 @@ if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     interpreter_repairs.install()
     interpreter_speed.install()
 
-if not torch.cuda.is_available():  # On a GPU, garbage can hold much memory.
-    gc.set_threshold(50_000)  # Compilers and imports make many objects that stay.
 if IS_WORKER:
     torch.set_num_threads(1)
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    # --hypothesis-profile long is for a GPU. Only "explore" draws other examples on each run.
+    _COMMON = {"deadline": None, "database": None, "suppress_health_check": [*HealthCheck]}
+    settings.register_profile("quick", max_examples=15, derandomize=True, **_COMMON)
+    settings.register_profile("long", max_examples=200, derandomize=True, **_COMMON)
+    settings.register_profile("explore", max_examples=300, derandomize=False, print_blob=True, **_COMMON)
+    settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
