@@ -1,14 +1,14 @@
 """Every back end against the float64 recurrence."""
 
-from functools import cache
+from functools import cache, partial
 from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
 import torch
 
-from cases import BF16, CASES, DEVICE, FP16, FP32, GROWING, TOLERANCE, Case, assert_right, error_of, to
-from deltaflux import reference
+from cases import BF16, CASES, DEVICE, FP16, FP32, GROWING, PER_TOKEN, TOLERANCE, Case, assert_right, error_of, to
+from deltaflux import chunk_gated_delta_rule, reference
 from deltaflux.bench.accuracy import result_error
 from deltaflux.bench.inputs import exact_result
 from similar_keys import one_head, plain_chunked, similar_keys
@@ -75,6 +75,26 @@ def test_rounding_does_not_build_up_over_a_long_memory(run, g, dtype):
 
     inputs = Case(tokens=65536, heads=1, dtype=dtype, edit=edit).inputs()
     assert result_error(run(inputs), exact_result(inputs)) <= TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", [None, pytest.param("triton", marks=pytest.mark.gpu)], ids=["default", "triton"])
+def test_splitting_a_long_memory_does_not_raise_the_error(name):
+    """Early values are 1e4 times the later ones. With `batch_invariant`, the library does not split the sequence."""
+    sizes = {} if DEVICE.type == "cuda" else {"dtype": FP32}
+    inputs = Case(tokens=65536, heads=1, **sizes).inputs()
+    inputs["g"].zero_(), inputs["beta"].fill_(0.001), inputs["v"][:, 4096:].mul_(1e-4)
+    rule, exact = partial(chunk_gated_delta_rule, backend=name), exact_result(inputs)
+    state, outputs = inputs["initial_state"], []
+    for rows in zip(*(inputs[x].split(5000, 1) for x in PER_TOKEN), strict=True):
+        o, state = rule(*rows, initial_state=state, output_final_state=True)
+        outputs.append(o)
+    whole, by_the_library, by_the_caller = (
+        result_error((o[:, 4096:], state), (exact[0][:, 4096:], exact[1]))
+        for o, state in (rule(**inputs, batch_invariant=True), rule(**inputs), (torch.cat(outputs, 1), state))
+    )
+    assert whole <= TOLERANCE[o.dtype]
+    assert by_the_library <= 1.25 * whole
+    assert by_the_caller <= 1.25 * whole
 
 
 @cache
