@@ -28,21 +28,25 @@ def backend(variant, monkeypatch):
         shipped = kernels.configs
         monkeypatch.setattr(kernels, "configs", lambda problem: [shipped(problem)[0]._replace(values=64)])
     if name == "hopper":
-        plan = backends.kernels("hopper.plan")
+        module = backends.kernels("hopper.schedule")
 
-        def schedules(problem, gpu, every):
-            configs, total = plan.configs(problem), problem.v.shape[0] * problem.v.shape[1]
-            if variant == "hopper-wide" and plan.WIDE not in configs:
+        def schedule_for(problem, gpu, reverse, every):
+            wide, total = module.widest(problem) == module.WIDE, problem.v.shape[0] * problem.v.shape[1]
+            if variant == "hopper-wide" and not wide:
                 pytest.skip("the wide configuration is not used for these inputs")
             if variant != "hopper-cut":
-                return [plan.Schedule(plan.WIDE if variant == "hopper-wide" else plan.NARROW)]
-            spacing = 128 * (1 + total // 4096)
-            if not 0 < (total - 1) // spacing <= 32 or problem.sequences > 32:
+                return module.Schedule(0 if variant == "hopper-wide" else problem.sequences)
+            # The longest sequence runs narrow, and the others wide.
+            whole = module.Schedule(1 if wide else problem.sequences, ordered=problem.cu_seqlens is not None)
+            spacing = 129 + total // 32
+            if total < 2 * spacing:
                 pytest.skip("nothing to cut")
-            return [plan.Schedule(configs[total % len(configs)], (total - 1) // spacing, spacing, 128)]
+            return (
+                whole if problem.batch_invariant else whole._replace(cuts=total // spacing, spacing=spacing, longest=0)
+            )
 
-        monkeypatch.setattr(plan, "schedules", schedules)
-        monkeypatch.setattr(plan, "most_cuts", lambda *_: 32 if variant == "hopper-cut" else 0)
+        monkeypatch.setattr(module, "schedule_for", schedule_for)
+        monkeypatch.setattr(module, "most_cuts", lambda *_: 32 if variant == "hopper-cut" else 0)
     return name
 
 

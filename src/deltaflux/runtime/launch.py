@@ -27,6 +27,7 @@ class Launch(NamedTuple):
     stages: int = 1
     asserts: bool = False
     dependent: bool = False  # Hopper: it may start before the last kernel ends, and calls `gdc_wait` itself.
+    paired: bool = False  # Hopper: neighbouring programs take the two SMs that share an instruction cache.
     scratch: tuple[Tensor, ...] = ()  # Uninitialised tensors that this launch is the first to use.
 
     def compile(self) -> Any:
@@ -60,6 +61,8 @@ class Launch(NamedTuple):
                 _kept[key] = compiled, compiled.run  # Asking for `run` loads it on the current device.
         compiled, run = _kept[key]
         function, metadata = compiled.function, compiled.packed_metadata
+        if self.paired and programs % 2 == 0:  # As clusters of two, which the kernel itself need not know of.
+            programs, metadata = programs // 2, (metadata[0], 2, *metadata[2:])
         stream, index = triton.runtime.driver.active.get_current_stream, device.index
         # This is the call that `compiled[grid]` makes in Triton 3.6 to 3.9, less the profiler's hooks.
         return lambda arguments: run(programs, 1, 1, stream(index), function, metadata, None, None, None, *arguments)

@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from deltaflux.device.hopper.compat import reinterpret
 from deltaflux.runtime.launch import with_aligned_rows
 
 CHUNK = gl.constexpr(64)
@@ -65,6 +66,16 @@ def clear_rows(tile: gl.shared_memory_descriptor, count: gl.tensor) -> None:
     LAYOUT: gl.constexpr = _row_layout(gl.num_warps())
     row = gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     tile.store(gl.where(row < count, tile.load(LAYOUT), 0.0))
+
+
+@gluon.jit
+def clear_slot(ring: gl.shared_memory_descriptor, step: gl.tensor, row: gl.tensor) -> None:
+    """Zero one row of a step's tile, with one warp. Swizzling keeps the 64 columns of each panel within their row."""
+    PANELS: gl.constexpr = ring.shape[2] // 64
+    rows = reinterpret(ring, ring.dtype, [ring.shape[0] * PANELS * CHUNK, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    zeros = gl.zeros([64], ring.dtype, gl.BlockedLayout([2], [32], [1], [0]))
+    for panel in gl.static_range(PANELS):
+        rows.index((step % ring.shape[0] * PANELS + panel) * CHUNK + row).store(zeros)
 
 
 @gluon.jit

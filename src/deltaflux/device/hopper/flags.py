@@ -7,9 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from deltaflux.device.hopper.compat import barrier
+from deltaflux.device.hopper.layouts import THREADS
 from deltaflux.device.hopper.scheduling import execute
-
-_THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
@@ -20,20 +19,22 @@ def await_stores(PENDING: gl.constexpr) -> None:
 
 
 @gluon.jit
-def lower_flags(flags: gl.tensor, stride: gl.tensor, count: gl.tensor) -> None:
-    """Clear the program's own flags. Then every role calls `gdc_launch_dependents`, to let the later kernel start."""
+def lower_flags(flags: gl.tuple, stride: gl.tensor, count: gl.tensor) -> None:
+    """Clear the program's own flags. Only then may it call `gdc_launch_dependents`, to let the later kernel start."""
     for first in range(0, count, 128):
-        index = first + gl.arange(0, 128, _THREADS)
-        gl.store(flags + index * stride, 0, mask=index < count)
+        index = first + gl.arange(0, 128, THREADS)
+        for i in gl.static_range(len(flags)):
+            gl.store(flags[i] + index * stride, 0, mask=index < count)
     execute("fence.acq_rel.gpu;")
     barrier()
 
 
 @gluon.jit
-def raise_flag(flag: gl.tensor) -> None:
+def raise_flags(flags: gl.tuple, offset: gl.tensor) -> None:
     """For a role of one warp, after `await_stores`."""
-    code: gl.constexpr = "fence.proxy.async.global; bar.warp.sync -1; st.release.gpu.global.b32 [$1], 1;"
-    gl.inline_asm_elementwise(code, "=r,l", [flag], gl.int32, False, 1)
+    execute("fence.proxy.async.global; bar.warp.sync -1; fence.acq_rel.gpu;")
+    for i in gl.static_range(len(flags)):
+        gl.inline_asm_elementwise("st.relaxed.gpu.global.b32 [$1], 1;", "=r,l", [flags[i] + offset], gl.int32, False, 1)
 
 
 @gluon.jit

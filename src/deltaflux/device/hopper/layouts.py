@@ -14,8 +14,7 @@ SQUARE = gl.constexpr(accumulator(64))
 # Vectors with one entry for each row, or each column, of a SQUARE.
 ROWS = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
 COLUMNS = gl.constexpr(gl.SliceLayout(0, SQUARE.value))
-# A vector of 64 that every warp holds whole, so that scans and reductions need no barrier.
-LANES = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
+THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 # Results of warp-level products: a panel of 64 rows, and the same registers as four separate matrices.
 PANEL = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
@@ -54,6 +53,23 @@ def widen(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def rounded(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """A float32 tile in 16 bits. The compiler's own conversion sometimes takes the two values of a register apart."""
+    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(code, "=r,r,r", [x], x.to(dtype).dtype, True, 2)
+
+
+@gluon.jit
+def choose(mask: gl.tensor, x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """`where`, which for 16-bit tiles takes one instruction for two entries."""
+    if x.dtype == gl.float32:
+        return gl.where(mask, x, y)
+    else:
+        bits = gl.where(mask, -1, 0).to(gl.int16)
+        return gl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xca;", "=r,r,r,r", [bits, x, y], x.dtype, True, 2)
+
+
+@gluon.jit
 def scale_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
     layout: gl.constexpr = gl.SliceLayout(1, x.type.layout)
     return x * gl.convert_layout(factors, layout, assert_trivial=True)[:, None]
@@ -68,13 +84,15 @@ def row_squares(tile: gl.shared_memory_descriptor) -> gl.tensor:
 
 @gluon.jit
 def upper_triangle(x: gl.tensor) -> gl.tensor:
-    """A SQUARE with zeros below its diagonal.
+    """A 16-bit SQUARE with zeros below its diagonal, whatever was there.
 
-    Bits 1 and 2 of a column come from the lane, and the rest are constants. Comparing the two parts takes two
-    registers, where comparing whole columns takes sixteen.
+    Bits 1 and 2 of a column come from the lane, and bit 3 of a row from the register. Comparing what depends on the
+    thread with what does not takes one register, and one instruction for two entries.
     """
     row, column = gl.arange(0, 64, ROWS)[:, None], gl.arange(0, 64, COLUMNS)[None, :]
-    return gl.where(row - (column & 6) <= (column & 57), x, 0.0)
+    own, fixed = ((row & 55) - (column & 7)).to(gl.float16), ((column & 56) - (row & 8)).to(gl.float16)
+    code: gl.constexpr = "{ .reg .b32 mask; set.le.u32.f16x2 mask, $2, $3; and.b32 $0, $1, mask; }"
+    return gl.inline_asm_elementwise(code, "=r,r,r,r", [x, own, fixed], x.dtype, True, 2)
 
 
 @gluon.jit

@@ -60,7 +60,7 @@ LIMITS: dict[str, Callable[[Problem], str | None]] = {
 }
 
 
-_NO_POOLS = {("prefill", "hopper"), ("prefill", "triton")}
+_NO_POOLS = {("prefill", "triton")}
 """The kernels that take neither `Slots` nor `Checkpoints`."""
 
 

@@ -20,7 +20,6 @@ class Vectors(NamedTuple):
     # From the tile role to itself, which turns rows into columns.
     key: gl.shared_memory_descriptor
     query: gl.shared_memory_descriptor
-    overflow: gl.shared_memory_descriptor  # NaN where the inverse overflowed, and zero elsewhere.
     # From the tile role to the scan role, which multiplies by them.
     recall: gl.shared_memory_descriptor  # For S K^T.
     read: gl.shared_memory_descriptor  # For S Q^T, or in reverse dO.
@@ -42,8 +41,11 @@ class Buffers(NamedTuple):
     inverse: gl.shared_memory_descriptor
     scores: gl.shared_memory_descriptor
     vectors: Vectors
+    overflow: gl.shared_memory_descriptor  # For each thread of a tile role: NaN if the inverse overflowed, or zero.
     loaded: gl.shared_memory_descriptor
+    cleared: gl.shared_memory_descriptor  # Only for the short chunk.
     ready: gl.shared_memory_descriptor
+    inverted: gl.shared_memory_descriptor
     done: gl.shared_memory_descriptor
 
 
@@ -51,17 +53,18 @@ class Buffers(NamedTuple):
 def allocate_buffers(
     dtype: gl.constexpr,
     WIDTH: gl.constexpr,
-    STAGES: gl.constexpr,
-    TILE_STAGES: gl.constexpr,
+    DEPTHS: gl.constexpr,
     SCANS: gl.constexpr,
     SAVING: gl.constexpr,
 ) -> Buffers:
+    """DEPTHS are those of q, k and the vectors; of v; and of T and P."""
+    STAGES: gl.constexpr = DEPTHS[0]
     # Every ring is its own allocation: the compiler puts a barrier between accesses to the same one.
     vectors, values, staging = (), (), ()
     for _ in gl.static_range(_VECTORS):
         vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], SHARED_VECTOR),)
     for _ in gl.static_range(SCANS):
-        values += (gl.allocate_shared_memory(dtype, [STAGES, CHUNK, 64], SHARED_TILE),)
+        values += (gl.allocate_shared_memory(dtype, [DEPTHS[1], CHUNK, 64], SHARED_TILE),)
         if SAVING:
             staging += (gl.allocate_shared_memory(dtype, [WIDTH // 64, CHUNK, 64], SHARED_TILE),)
     return Buffers(
@@ -69,9 +72,12 @@ def allocate_buffers(
         gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
         values,
         staging,
-        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
-        gl.allocate_shared_memory(dtype, [TILE_STAGES, CHUNK, CHUNK], SHARED_TILE),
+        gl.allocate_shared_memory(dtype, [DEPTHS[2], CHUNK, CHUNK], SHARED_TILE),
+        gl.allocate_shared_memory(dtype, [DEPTHS[2], CHUNK, CHUNK], SHARED_TILE),
         Vectors(*vectors),
+        gl.allocate_shared_memory(gl.float32, [2, 128], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        make_ring(STAGES, 2),
+        make_ring(1, 1),
         make_ring(STAGES, 2),
         make_ring(STAGES, 1),
         make_ring(STAGES, SCANS),

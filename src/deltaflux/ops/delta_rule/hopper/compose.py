@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from deltaflux.device.segments import cuts_of, sequence_at
+from deltaflux.device.segments import cuts_of, sequence_of
 from deltaflux.device.states import bfloat16_parts, state_pointers
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.launch import Launch
@@ -38,8 +38,8 @@ def hopper_compose(
     value, key = tl.program_id(0) % PARTS * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     gdc_wait()
     cut, total = 1, tokens * (sequences if cu_seqlens is None else 1)
-    while cut <= (total - 1) // spacing:
-        own = cuts_of(cu_seqlens, sequence_at(cu_seqlens, cut * spacing, sequences, tokens), tokens, spacing, longest)
+    while cut <= total // spacing:
+        own = cuts_of(cu_seqlens, sequence_of(cu_seqlens, cut, spacing, sequences, tokens), tokens, spacing, longest)
         if (own.count > 1) & (own.first >= cut):
             entry = (own.first - 1 + (own.count - 1 if REVERSE else 0)) * heads + head
             source, inside = state_pointers(carried, entry, value, key, K, V, True)

@@ -4,11 +4,11 @@ A program runs one value head of one sequence, or a slice of its value columns, 
 transposed, with tokens along columns, so the state S [V, K] is a left operand and never leaves registers.
 docs/kernels.md has the equations.
 
-Role  Warps  Copies  Waits for  Writes                       Signals
-copy  1      1       done       q, k, v; o to global memory  loaded
-gate  2      1       done       G and beta                   loaded
-tile  4      2 or 1  loaded     T, P and the scan's vectors  ready
-scan  4      1 or 2  ready      o, over v                    done
+Role  Warps  Copies  Waits for        Writes                       Signals
+copy  1      1       done             q, k, v; o to global memory  loaded for q and k, ready for v
+gate  1      1       done             G and beta; zeros            loaded, cleared
+tile  4      1 or 2  loaded, cleared  The scan's vectors, T and P  ready, inverted
+scan  4      1 or 2  ready, inverted  o, over v                    done
 
 Rings are indexed by step, which in reverse starts at the last chunk. Programs wait only for earlier launches.
 """
@@ -21,18 +21,22 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from deltaflux.device.gates import head_gates
 from deltaflux.device.hopper.chunks import Span
 from deltaflux.device.hopper.flags import lower_flags
-from deltaflux.device.segments import STEP, cuts_of, piece_bounds, sequence_at
+from deltaflux.device.pools import find_route
+from deltaflux.device.segments import STEP, cuts_of, piece_bounds, sequence_of
 from deltaflux.device.sequences import first_block
 from deltaflux.device.states import saved_slot
 from deltaflux.ops.delta_rule.hopper.buffers import allocate_buffers
+from deltaflux.ops.delta_rule.hopper.ends import Ends, Pieces, Stops
 from deltaflux.ops.delta_rule.hopper.feeds import copy_role, gate_role
-from deltaflux.ops.delta_rule.hopper.scan import Ends, Outputs, scan_role
+from deltaflux.ops.delta_rule.hopper.scan import Outputs, scan_role
 from deltaflux.ops.delta_rule.hopper.steps import Saving
 from deltaflux.ops.delta_rule.hopper.tiles import tile_role
-from deltaflux.ops.delta_rule.kernel_arguments import VARYING
+from deltaflux.ops.delta_rule.kernel_arguments import POOL_VARYING, VARYING
+
+_COUNTS = ("edges", "sequences", "waits", "by_cut", "narrow", "shortest", "ordered", "cuts", "spacing", "longest")
 
 
-@gluon.jit(do_not_specialize=("edges", "sequences", "cuts", "spacing", "longest", *VARYING))
+@gluon.jit(do_not_specialize=(*_COUNTS, *POOL_VARYING, *VARYING))
 def hopper_chunk_scan(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
@@ -44,11 +48,31 @@ def hopper_chunk_scan(
     y: gl.tensor,
     final_state: gl.tensor,
     initial_state: gl.tensor,
+    state_stride: gl.int64,
+    checkpoints: gl.tensor,
+    checkpoint_stride: gl.int64,
+    reads: gl.tensor,
+    read_stride: gl.int64,
+    writes: gl.tensor,
+    write_stride: gl.int64,
+    fresh: gl.tensor,
+    padding: gl.int64,
+    pool_size: gl.int64,
+    stop_tokens: gl.tensor,
+    stop_slots: gl.tensor,
+    stop_count: gl.int32,
+    stop_rows: gl.int64,
     carried: gl.tensor,
     maps: gl.tensor,
+    order: gl.tensor,
     flags: gl.tensor,
     edges: gl.int32,
     sequences: gl.int32,
+    waits: gl.int32,
+    by_cut: gl.int32,
+    narrow: gl.int32,
+    shortest: gl.int32,
+    ordered: gl.int32,
     cuts: gl.int32,
     spacing: gl.int32,
     longest: gl.int32,
@@ -73,74 +97,79 @@ def hopper_chunk_scan(
     BETA_RANGE: gl.constexpr,
     V_FIRST: gl.constexpr,
     SCANS: gl.constexpr,
-    STAGES: gl.constexpr,
-    TILE_STAGES: gl.constexpr,
+    TILES: gl.constexpr,
+    WARPS: gl.constexpr,
+    DEPTHS: gl.constexpr,
     REGISTERS: gl.constexpr,
     REVERSE: gl.constexpr,
 ) -> None:
-    """With `o`, programs run the piece after each cut and then the first of each sequence.
+    """Programs run the opening piece of each sequence that the `Schedule` gives to this configuration, in `order`.
 
-    Without it they summarise the piece that leads to each cut: into `carried` goes its result from a zero state, and
-    into `maps` the matrix that multiplies the state it really starts from. That matrix is the result from the identity
-    with v = 0, so it is further value columns, beyond the end of v.
+    With `by_cut` they run the piece that starts at each cut, from the state in `carried`. Without `o` they summarise
+    the pieces between two cuts: into `carried` goes the result from a zero state, and into `maps` the matrix that
+    multiplies the true one. That matrix is the result from the identity with v = 0, so it is further value columns.
 
     `flags` tell the gradient kernel which blocks the reverse scan has finished.
     """
     SUMMARY: gl.constexpr = o is None
     COLUMNS: gl.constexpr = 64 * SCANS
-    VALUE_PARTS: gl.constexpr = (V + COLUMNS - 1) // COLUMNS
-    PARTS: gl.constexpr = VALUE_PARTS + (0 if maps is None else (K + COLUMNS - 1) // COLUMNS)
-    if REVERSE or cu_seqlens is None:  # noqa: SIM102
-        if SUMMARY or cuts == 0:
-            gdc_wait()  # No launch of this call comes before this one, so the inputs may not be ready.
-    if SUMMARY:
-        gdc_launch_dependents()
+    SLICES: gl.constexpr = (V + 63) // 64
+    PARTS: gl.constexpr = (V + COLUMNS - 1) // COLUMNS + (0 if maps is None else (K + COLUMNS - 1) // COLUMNS)
+    BOUNDED: gl.constexpr = L2NORM and BETA_RANGE > 0 and A_log is not None  # Then no entry of T exceeds 2.
+    if waits:
+        gdc_wait()
     unit, column = gl.program_id(0) // PARTS // heads, gl.program_id(0) % PARTS * COLUMNS
-    head, sequence = gl.program_id(0) // PARTS % heads, unit - cuts
-    if unit < cuts:
-        sequence = sequence_at(cu_seqlens, (unit + 1) * spacing, sequences, tokens)
+    head, sequence = gl.program_id(0) // PARTS % heads, unit
+    if by_cut:
+        sequence = sequence_of(cu_seqlens, unit + 1, spacing, sequences, tokens)
+    elif not SUMMARY:  # noqa: SIM102
+        if ordered:
+            sequence = gl.load(order + unit, volatile=True)
     own = cuts_of(cu_seqlens, sequence, tokens, spacing, longest)
-    rank = unit + 1 - own.first
-    piece = gl.where(unit < cuts, rank + (1 if REVERSE or not SUMMARY else 0), 0)
-    opens, closes = piece == (own.count if REVERSE else 0), piece == (0 if REVERSE else own.count)
-    wanted = ((unit >= cuts) | ((rank >= 0) & (rank < own.count))) & ((column < V) | ~opens)
-    if wanted:
+    rank, opens = unit + 1 - own.first, by_cut == 0
+    piece = gl.where(opens, own.count if REVERSE else 0, rank + (1 if SUMMARY or not REVERSE else 0))
+    route = find_route((reads, read_stride, writes, write_stride, fresh, padding, pool_size), sequence)
+    assigned = SUMMARY or ((unit < narrow) & (own.span[2] > shortest)) == (SCANS == 1)
+    if gl.where(opens, assigned, (rank >= 0) & (rank < own.count - SUMMARY)) & ~route.padding:
         first, end = piece_bounds(own, piece)
         batch, start, length = own.span[0], own.span[1] + first, end - first
         g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
         gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
-        buffers = allocate_buffers(k.dtype, k.block_type.shape[3], STAGES, TILE_STAGES, SCANS, states is not None)
+        buffers = allocate_buffers(k.dtype, k.block_type.shape[3], DEPTHS, SCANS, states is not None)
         fence_async_shared()
 
-        span, cut = Span(batch, start, length), unit if SUMMARY else own.first + piece - (1 if REVERSE else 2)
-        ends = Ends(
-            initial_state, final_state, carried, maps, sequence * heads + head, cut * heads + head, opens, closes
-        )
+        # The piece lies between cuts `before` and `before + 1`, counted from 0.
+        span, before, closes = Span(batch, start, length), own.first + piece - 2, piece == (0 if REVERSE else own.count)
+        source, target = before + REVERSE, gl.where(opens & SUMMARY, sequence, before + 1 - REVERSE)
+        pieces = Pieces(carried, maps, source * heads + head, target * heads + head, opens, closes)
+        stops = Stops(checkpoints, checkpoint_stride, (stop_tokens, stop_slots, stop_count, stop_rows), sequence, first)
+        ends = Ends(initial_state, final_state, state_stride, route.source, route.target, head, pieces, stops)
         place = ((batch.to(gl.int64) * tokens + start) * heads + head) * V
         outputs, saving = Outputs(o, y, place, heads * V), None
         if states is not None:
             entry = saved_slot(edges, sequence, own.span, tokens, end if REVERSE else first, STEP)
             saving = Saving(states if REVERSE else y_chunks, states, entry, edges + (own.origin + first) // STEP, head)
-        own_flags, stride = None, heads * PARTS
+        own_flags, stride, key_head = None, heads * SLICES, head // group
         if flags is not None:
             block = first_block(cu_seqlens, sequence, own.span[1], tokens, STEP) + first // STEP
-            own_flags = flags + block * stride + head * PARTS + column // COLUMNS
+            own_flags = flags + block * stride + head * SLICES + column // 64
+            own_flags = (own_flags, own_flags + (column + 64 < V))[:SCANS]
             lower_flags(own_flags, stride, gl.cdiv(length, STEP))
-        # The second of the four warpgroups takes the other 64 columns, or else every other chunk's tiles.
+        gdc_launch_dependents()
         gl.warp_specialize(
             [
-                (scan_role, (buffers, ends, outputs, saving, span, column, K, V, V_FIRST, REVERSE, 0)),
-                (scan_role, (buffers, ends, outputs, saving, span, column, K, V, V_FIRST, REVERSE, 1))
-                if SCANS == 2
-                else (tile_role, (buffers, length, scale, 1, 2, L2NORM, REVERSE, SUMMARY)),
-                (tile_role, (buffers, length, scale, 0, 3 - SCANS, L2NORM, REVERSE, SUMMARY)),
-                (
-                    copy_role,
-                    (buffers, q, k, v, o_chunks, span, head // group, head, column, own_flags, stride, REVERSE),
-                ),
-                (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE, REVERSE)),
+                (scan_role, (buffers, ends, outputs, saving, span, column, K, V, V_FIRST, REVERSE, i))
+                if i < SCANS
+                else (tile_role, (buffers, length, scale, BOUNDED, i - SCANS, TILES, L2NORM, REVERSE, SUMMARY))
+                if i < SCANS + TILES
+                else (copy_role, (buffers, q, k, v, o_chunks, span, key_head, head, column, own_flags, stride, REVERSE))
+                if i == SCANS + TILES
+                else (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE, REVERSE))
+                for i in (0, 1, 2, 3, 4, 5)[: SCANS + TILES + 2]
             ],
-            [4, 4, 1, 2],
-            [REGISTERS[0], REGISTERS[1], 24, 24],
+            WARPS,
+            REGISTERS,
         )
-    gdc_wait()  # For the kernels that this one overlaps, so that whatever follows it also follows them.
+    if gl.program_id(0) == gl.num_programs(0) - 1:
+        gdc_launch_dependents()
+        gdc_wait()  # For the kernels that this one overlaps, so that whatever follows it also follows them.

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from deltaflux.device.hopper.chunks import CHUNK, Span, chunk_box, store_rows
 from deltaflux.device.hopper.compat import barrier, tma_store
 from deltaflux.device.hopper.flags import await_stores
-from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, left_operand, scale_rows, squares_of, widen
+from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, left_operand, rounded, scale_rows, squares_of, widen
 from deltaflux.device.hopper.rings import await_step, slot
 from deltaflux.device.hopper.scheduling import always, opaque
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
@@ -44,7 +44,7 @@ def _narrow(x: gl.tensor, least: gl.tensor, dtype: gl.constexpr, result: gl.cons
         exponent = gl.maximum(largest.to(gl.int32, bitcast=True) >> 23, 27) - 14
         unit = (exponent << 23).to(gl.float32, bitcast=True)
         x = scale_rows(x, _reciprocal(unit))
-    return left_operand(x.to(dtype), result), unit
+    return left_operand(rounded(x, dtype), result), unit
 
 
 @gluon.jit
@@ -56,6 +56,13 @@ def _reciprocal(unit: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _columns(vectors: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
     return slot(vectors, step).load(COLUMNS)[None, :]
+
+
+@gluon.jit
+def _inverse(buffers: Buffers, step: gl.tensor) -> gl.shared_memory_descriptor:
+    """T, once it and P are there."""
+    await_step(buffers.inverted, step)
+    return slot(buffers.inverse, step)
 
 
 @gluon.jit
@@ -83,19 +90,18 @@ def _save_state(
     if number >= 0:
         if REVERSE:
             await_stores(0)
-        tiles = squares_of(state.to(staging.dtype))
+        tiles = squares_of(rounded(state, staging.dtype))
         _stage(staging, tiles, False)
         for i in gl.static_range(len(tiles)):
             tma_store(saving.states, (number, column, saving.head, 64 * i), staging.index(i))
 
 
 @gluon.jit
-def _residual(recalled: gl.tensor, unit: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.constexpr) -> gl.tuple:
-    """V - S K^T e, as `_narrow` gives it."""
-    v = widen(slot(buffers.v[PART], step).permute((1, 0)).load(SQUARE))
-    return _narrow(
-        v + scale_rows(recalled, unit) * _columns(buffers.vectors.recall, step), 0.0, buffers.k.dtype, SQUARE
-    )
+def _residual(pending: gl.tensor, unit: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.constexpr) -> gl.tuple:
+    """V - S K^T e, as `_narrow` gives it, while S K^T is on its way."""
+    v, recall = slot(buffers.v[PART], step).permute((1, 0)).load(SQUARE), _columns(buffers.vectors.recall, step)
+    recalled = warpgroup_mma_wait(0, deps=[pending]) if not isinstance(pending, gl.tensor) else pending
+    return _narrow(widen(v) + scale_rows(recalled, unit) * recall, 0.0, buffers.k.dtype, SQUARE)
 
 
 @gluon.jit
@@ -118,20 +124,22 @@ def forward_step(
         _save_state(state, buffers.staging[PART], saving, step, step, column, False)
 
     # Y = (V - S K^T e) T. With two scan roles, S K^T must leave the registers before S Q^T enters them.
-    await_step(buffers.ready, step)
-    queries, keys = slot(buffers.q, step).permute((1, 0)), slot(buffers.k, step).permute((1, 0))
     narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
-    residual, y_unit = left_operand(zero.to(dtype), SQUARE), state_unit
+    await_step(buffers.ready, step)
+    residual, y_unit = left_operand(rounded(zero, dtype), SQUARE), state_unit
     if len(buffers.v) == 1 or always(opaque(step), 0):
-        residual, y_unit = _residual(warpgroup_mma(narrow, keys, zero, use_acc=False), state_unit, buffers, step, PART)
+        recalled = warpgroup_mma(narrow, slot(buffers.k, step).permute((1, 0)), zero, use_acc=False, is_async=True)
+        residual, y_unit = _residual(recalled, state_unit, buffers, step, PART)
     decay = gl.exp2(slot(vectors.total, step).load(ROWS))
-    o = warpgroup_mma(narrow, queries, zero, use_acc=False)
+    o = warpgroup_mma(narrow, slot(buffers.q, step).permute((1, 0)), zero, use_acc=False, is_async=True)
+    inverse = _inverse(buffers, step)
+    o, narrow = warpgroup_mma_wait(0, deps=[o, narrow])
     read = _columns(vectors.read, step)
-    y = warpgroup_mma(residual, slot(buffers.inverse, step), zero, use_acc=False, is_async=True)
+    y = warpgroup_mma(residual, inverse, zero, use_acc=False, is_async=True)
     o, state = o * read, scale_rows(state, decay)
     y, residual = warpgroup_mma_wait(0, deps=[y, residual])
-    y = scale_rows(y, y_unit)
     write = _columns(vectors.write, step)
+    y = scale_rows(y, y_unit)
 
     # O = S Q^T e + Y P and S = S e_last + (Y f beta) K. An accumulator takes the unit of the operand added to it,
     # and `least` keeps it finite in that unit.
@@ -142,7 +150,7 @@ def forward_step(
     update, unit = _narrow(y * write, least * decay, dtype, STATE)
     state = warpgroup_mma(update, slot(buffers.k, step), scale_rows(state, _reciprocal(unit)), is_async=True)
     if saving is not None:
-        _stage(buffers.staging[PART], (y.to(dtype),), True)
+        _stage(buffers.staging[PART], (rounded(y, dtype),), True)
     o, mixed = warpgroup_mma_wait(1, deps=[o, mixed])
     if HALF:
         o = scale_rows(o, o_unit) * _columns(vectors.output, step)
@@ -160,12 +168,17 @@ def summary_step(state: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.c
     """`forward_step` without the output."""
     STATE: gl.constexpr = state.type.layout
     zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
-    await_step(buffers.ready, step)
-    narrow, state_unit = _narrow(state, 0.0, buffers.k.dtype, SQUARE)
-    recalled = warpgroup_mma(narrow, slot(buffers.k, step).permute((1, 0)), zero, use_acc=False)
+    keys, recalled = slot(buffers.k, step).permute((1, 0)), zero
+    # With two scan roles, there are registers for only half of the state as an operand.
+    parts = squares_of(state) if len(buffers.v) == 2 else (state,)
+    for i in gl.static_range(len(parts)):
+        narrow, state_unit = _narrow(parts[i], 0.0, buffers.k.dtype, SQUARE)
+        if i == 0:
+            await_step(buffers.ready, step)
+        recalled = warpgroup_mma(narrow, keys.slice(64 * i, narrow.shape[1], 0), recalled, use_acc=i > 0)
     residual, y_unit = _residual(recalled, state_unit, buffers, step, PART)
     decay, write = gl.exp2(slot(buffers.vectors.total, step).load(ROWS)), _columns(buffers.vectors.write, step)
-    y = warpgroup_mma(residual, slot(buffers.inverse, step), zero, use_acc=False, is_async=True)
+    y = warpgroup_mma(residual, _inverse(buffers, step), zero, use_acc=False, is_async=True)
     state = scale_rows(state, decay)
     y, residual = warpgroup_mma_wait(0, deps=[y, residual])
     update, unit = _narrow(scale_rows(y, y_unit) * write, state_unit * 2.0**-66 * decay, buffers.k.dtype, STATE)
@@ -197,10 +210,11 @@ def reverse_step(
         _save_state(state, buffers.staging[PART], saving, step, chunk + 1, column, True)
 
     # Z = (D K^T f + dO P^T) T^T, while D = D e_last + (dO e) Q.
+    narrow = left_operand(rounded(state, dtype), SQUARE)
     await_step(buffers.ready, step)
-    narrow = left_operand(state.to(dtype), SQUARE)
     recalled = warpgroup_mma(narrow, k.permute((1, 0)), zero, use_acc=False, is_async=True)
     upstream = tile.permute((1, 0)).load(SQUARE)
+    inverse = _inverse(buffers, step)
     recalled, narrow = warpgroup_mma_wait(0, deps=[recalled, narrow])
     plain = left_operand(upstream, SQUARE)
     recalled *= _columns(vectors.recall, step)
@@ -209,8 +223,8 @@ def reverse_step(
     state = scale_rows(state, gl.exp2(slot(vectors.total, step).load(ROWS)))
     state = warpgroup_mma(scaled, slot(buffers.q, step), state, is_async=True)
     source, plain = warpgroup_mma_wait(1, deps=[source, plain])
-    source = left_operand(source.to(dtype), SQUARE)
-    z = warpgroup_mma(source, slot(buffers.inverse, step).permute((1, 0)), zero, use_acc=False, is_async=True)
+    source = left_operand(rounded(source, dtype), SQUARE)
+    z = warpgroup_mma(source, inverse.permute((1, 0)), zero, use_acc=False, is_async=True)
     write = _columns(vectors.write, step)
     z, state, source, scaled = warpgroup_mma_wait(0, deps=[z, state, source, scaled])
 

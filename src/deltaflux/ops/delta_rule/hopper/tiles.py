@@ -8,18 +8,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from deltaflux.device.gates import inverse_norm, is_tiny
-from deltaflux.device.hopper.chunks import CHUNK, chunk_of, clear_rows
-from deltaflux.device.hopper.compat import barrier
+from deltaflux.device.hopper.chunks import CHUNK, chunk_of
 from deltaflux.device.hopper.inverse import diagonal, diagonal_blocks, invert_upper
-from deltaflux.device.hopper.layouts import COLUMNS, LANES, ROWS, SQUARE, row_squares, upper_triangle
+from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, rounded, row_squares, upper_triangle
 from deltaflux.device.hopper.rings import await_step, slot
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
 
 # Below the square of float16's smallest number, so it matters only for rows of zeros.
 _TINY = gl.constexpr(2.0**-60)
+# Every warp holds a whole vector of 128, so that a reduction needs no barrier.
+_LANES = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.jit
@@ -32,8 +32,10 @@ def _prepare(
     REVERSE: gl.constexpr,
     SUMMARY: gl.constexpr,
     inverse_dtype: gl.constexpr,
+    CHECK: gl.constexpr,
+    AGAIN: gl.constexpr = False,
 ) -> None:
-    """Write T, P and the scan's vectors."""
+    """Write T, P and the scan's vectors. With CHECK, also whether T overflowed, in which case it comes AGAIN."""
     dtype: gl.constexpr = buffers.k.dtype
     SCORES: gl.constexpr = REVERSE or not SUMMARY
     HALF: gl.constexpr = dtype == gl.float16 and SCORES
@@ -43,34 +45,25 @@ def _prepare(
     q, k = slot(buffers.q, step), slot(buffers.k, step)
 
     await_step(buffers.loaded, step)
-    count = length - chunk_of(step, length, REVERSE) * CHUNK
-    if count < CHUNK:
-        clear_rows(k, count)
-        if REVERSE:  # Going forward, a stray row of q spoils only its own output, which is never stored.
-            clear_rows(q, count)
-        for i in gl.static_range(len(buffers.v)):
-            clear_rows(slot(buffers.v[i], step), count)
-        fence_async_shared()
-        barrier()
+    mbarrier.wait(buffers.cleared.index(0), 0, pred=chunk_of(step, length, REVERSE) == length // CHUNK)
     gate, total = slot(vectors.gate, step).load(ROWS), slot(vectors.total, step).load(ROWS)
     beta = slot(vectors.beta, step).load(ROWS)
+    gram = warpgroup_mma(k, k.permute((1, 0)), zero, use_acc=False, is_async=True)
+    if SCORES:
+        scores = warpgroup_mma(k, q.permute((1, 0)), zero, use_acc=False, is_async=True)
     # Normalisation never touches q or k: it goes into the factors of the products.
     scores_column = one
     if SCORES and (L2NORM or HALF):
         q_squares = row_squares(q)
         scores_column = gl.rsqrt(q_squares + _TINY) if HALF else inverse_norm(q_squares)
-        slot(vectors.query, step).store(scores_column)
+        slot(vectors.query, step).store(scores_column if HALF else scores_column * scale)
         if HALF:
             slot(vectors.output, step).store((inverse_norm(q_squares) if L2NORM else one) / scores_column)
-    gram = warpgroup_mma(k, k.permute((1, 0)), zero, use_acc=False, is_async=True)
-    if SCORES:
-        scores = warpgroup_mma(k, q.permute((1, 0)), zero, use_acc=False, is_async=True)
     gram = warpgroup_mma_wait(1 if SCORES else 0, deps=[gram])
 
     k_squares = diagonal(diagonal_blocks(gram))
     key = inverse_norm(k_squares) if L2NORM else one
     strength = beta * key
-    scores_row = (key if REVERSE else strength) * scale
     if HALF:
         # P holds cosines, which float16 can represent, and the scan role puts the sizes back.
         scores_row = gl.rsqrt(k_squares + _TINY)
@@ -89,21 +82,27 @@ def _prepare(
     gates = slot(vectors.gate, step).load(COLUMNS)
     if SCORES:
         scores = warpgroup_mma_wait(0, deps=[scores])
-    decay = upper_triangle(gl.exp2(gates[None, :] - gate[:, None]))
-    n = gram * (decay * ((key if REVERSE else strength) * -1.0)[:, None])
+    decay = gl.exp2(gates[None, :] - gate[:, None])  # Below the diagonal it may overflow, and is dropped.
+    weights = decay * (key if REVERSE else strength)[:, None]
+    n = gram * weights * -1.0
     if L2NORM or REVERSE:
         n *= slot(vectors.key, step).load(COLUMNS)[None, :]
     if SCORES:
-        scores *= decay * scores_row[:, None]
-        if L2NORM or HALF:
-            scores *= slot(vectors.query, step).load(COLUMNS)[None, :]
+        scores *= decay * scores_row[:, None] if HALF else weights
+        scores *= slot(vectors.query, step).load(COLUMNS)[None, :] if L2NORM or HALF else scale
+    if SCORES:
+        scores = upper_triangle(rounded(scores, dtype))
+    n = rounded(n, inverse_dtype)
     if buffers.inverse.shape[0] < buffers.k.shape[0]:
         await_step(buffers.done, step - buffers.inverse.shape[0])
     if SCORES:
-        slot(buffers.scores, step).store(scores.to(dtype))
-    inverse, check = invert_upper(n, slot(buffers.inverse, step), inverse_dtype)
-    if inverse_dtype != dtype:
-        slot(vectors.overflow, step).store(check * 0.0)
+        slot(buffers.scores, step).store(scores)
+    inverse, check = invert_upper(n, slot(buffers.inverse, step))
+    if not AGAIN:
+        # Warp-level products wait while any wgmma runs, so the scan roles start only after the last of them.
+        mbarrier.arrive(slot(buffers.ready, step))
+    if CHECK:
+        slot(buffers.overflow, step).store(check * 0.0)
     slot(buffers.inverse, step).store(inverse.to(dtype))
     fence_async_shared()
 
@@ -113,6 +112,7 @@ def tile_role(
     buffers: Buffers,
     length: gl.tensor,
     scale: gl.tensor,
+    BOUNDED: gl.constexpr,
     FIRST: gl.constexpr,
     STEP: gl.constexpr,
     L2NORM: gl.constexpr,
@@ -122,19 +122,23 @@ def tile_role(
     """Prepare steps FIRST, FIRST + STEP, and so on.
 
     Similar keys need an inverse with float16's precision. Only a state that grows token after token needs
-    bfloat16's range, so bfloat16 inputs change over when a chunk overflows.
+    bfloat16's range, so a chunk of bfloat16 that overflows is prepared again. With BOUNDED, none can.
     """
     dtype: gl.constexpr = buffers.k.dtype
-    if REVERSE:
-        gdc_launch_dependents()
     step, steps = gl.to_tensor(FIRST), gl.cdiv(length, CHUNK)
-    if dtype != gl.float16:
-        fits = gl.to_tensor(True)
-        while fits & (step < steps):
-            _prepare(buffers, step, length, scale, L2NORM, REVERSE, SUMMARY, gl.float16)
-            fits = gl.max(slot(buffers.vectors.overflow, step).load(LANES).to(gl.int32, bitcast=True), 0) <= 0
-            mbarrier.arrive(slot(buffers.ready, step), pred=fits)
-            step += gl.where(fits, STEP, 0)
-    for later in range(step, steps, STEP):
-        _prepare(buffers, later, length, scale, L2NORM, REVERSE, SUMMARY, dtype)
-        mbarrier.arrive(slot(buffers.ready, later))
+    if dtype == gl.float16 or BOUNDED:
+        for each in range(step, steps, STEP):
+            _prepare(buffers, each, length, scale, L2NORM, REVERSE, SUMMARY, gl.float16, False)
+            mbarrier.arrive(slot(buffers.inverted, each))
+    else:
+        while step < steps:
+            fits = gl.to_tensor(True)
+            while fits & (step < steps):
+                _prepare(buffers, step, length, scale, L2NORM, REVERSE, SUMMARY, gl.float16, True)
+                fits = gl.max(slot(buffers.overflow, step).load(_LANES).to(gl.int32, bitcast=True), 0) <= 0
+                mbarrier.arrive(slot(buffers.inverted, step), pred=fits)
+                step += gl.where(fits, STEP, 0)
+            if not fits:
+                _prepare(buffers, step, length, scale, L2NORM, REVERSE, SUMMARY, dtype, False, True)
+                mbarrier.arrive(slot(buffers.inverted, step))
+                step += STEP

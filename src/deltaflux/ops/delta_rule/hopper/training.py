@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from deltaflux.device.segments import STEP
-from deltaflux.ops.delta_rule.hopper import gradients, plan
+from deltaflux.ops.delta_rule.hopper import gradients, plan, schedule
 from deltaflux.ops.delta_rule.kernel_arguments import GateParts, new_states
 from deltaflux.ops.delta_rule.problem import Gradients, Problem, Scan
 from deltaflux.runtime.devices import Gpu
@@ -19,12 +19,11 @@ BLOCK = STEP.value
 def new_saved(problem: Problem, gpu: Gpu) -> list[Tensor]:
     """Y, the states, and the maps of the pieces."""
     states = new_states(problem, problem.initial_state, BLOCK, torch.bfloat16)
-    return [problem.v.new_empty(problem.v.shape), states, plan.new_maps(problem, plan.most_cuts(problem, gpu))]
+    return [problem.v.new_empty(problem.v.shape), states, plan.new_maps(problem, schedule.most_cuts(problem, gpu))]
 
 
 def plan_forward(problem: Problem, scan: Scan, saved: Sequence[Tensor], gpu: Gpu, every: bool) -> list[Launch]:
-    schedules = plan.schedules(problem, gpu, every)
-    return [launch for schedule in schedules for launch in plan.plan_scan(problem, scan, schedule, saved[2])]
+    return plan.plan_scan(problem, scan, gpu, every, saved[2])
 
 
 def plan_backward(
@@ -33,8 +32,8 @@ def plan_backward(
     states = new_states(problem, reverse.initial_state, BLOCK, torch.bfloat16)
     batch, tokens, heads, values = problem.v.shape
     blocks = count_blocks(problem.cu_seqlens, batch, tokens, BLOCK)
-    reverse, schedules = reverse._replace(states=states), plan.schedules(problem, gpu, every)
-    flags = states.new_empty(blocks, heads, plan.slices(values, schedules[0].config), dtype=torch.int32)
-    scans = [launch for schedule in schedules for launch in plan.plan_scan(problem, reverse, schedule, saved[2], flags)]
+    reverse = reverse._replace(states=states)
+    flags = states.new_empty(blocks, heads, schedule.slices(values, schedule.NARROW), dtype=torch.int32)
+    scans = plan.plan_scan(problem, reverse, gpu, every, saved[2], flags)
     launch, parts = gradients.plan(problem, forward, reverse, targets[:2], flags, gpu)
     return [*scans, launch._replace(scratch=(*launch.scratch, states, flags))], parts
