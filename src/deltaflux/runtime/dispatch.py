@@ -37,7 +37,7 @@ def is_transformed() -> bool:
 def needs_gradients(tensors: Sequence[object]) -> bool:
     """Transforms count too: a kernel would drop a tangent without a word."""
     return is_transformed() or (
-        torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in tensors])
+        torch.is_grad_enabled() and any([x.requires_grad for x in tensors if x is not None and isinstance(x, Tensor)])
     )
 
 

@@ -55,7 +55,7 @@ recordings: dict[Hashable, _Recording] = {}
 
 
 def _key(inputs: Sequence[Any], options: tuple[Any, ...]) -> Hashable:
-    return inputs[0].shape, options, *[x is None for x in inputs]
+    return inputs[0].shape, options, *map(type, inputs)
 
 
 def replay(inputs: Sequence[Any], options: tuple[Any, ...]) -> Any:

@@ -16,6 +16,15 @@ from deltaflux.runtime.pools import Checkpoints, Slots, as_slots, resolve, resol
 from deltaflux.runtime.sequences import check_checkpoints
 
 
+def _list_stops(
+    checkpoints: Checkpoints, slots: Tensor | Slots | None, offsets: Tensor | None, tokens: int, pool: Tensor
+) -> Tensor:
+    """The table `Call.stops`. Bad checkpoints raise."""
+    routes = resolve(as_slots(torch.arange(len(pool), device="cpu") if slots is None else slots), len(pool))
+    check_checkpoints(checkpoints, offsets, tokens, routes, pool)
+    return torch.stack(resolve_checkpoints(checkpoints, routes.padding), dim=2).contiguous()
+
+
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None) -> list[Launch]:
     decode, chunked, in_place = problem.form == "decode", problem.chunked, problem.in_place
     final, checkpoints = problem.pool if in_place else final_state, problem.checkpoints
@@ -38,13 +47,10 @@ def plan(problem: Problem, o: Tensor, final_state: Tensor | None) -> list[Launch
         sequences, slots = dense, Slots(read, write, fresh, padding) if routed else read
         if offsets is not None or read is not None:
             sequences = list_sequences(batch, tokens, offsets, slots, pool, decode)
-        stops = {}
+        kernel = run
         if stop_tokens is not None:
-            routes = resolve(as_slots(torch.arange(sequences.size, device="cpu") if read is None else slots), pool)
-            given = Checkpoints(kept, stop_tokens, stop_slots)
-            check_checkpoints(given, offsets, tokens, routes, final)
-            entries = torch.stack(resolve_checkpoints(given, routes.padding), dim=2).contiguous()
-            stops = {"stops": entries.data_ptr(), "stop_count": entries.shape[1]}
+            stops = _list_stops(Checkpoints(kept, stop_tokens, stop_slots), slots, offsets, tokens, final)
+            kernel = functools.partial(run, stops=stops.data_ptr(), stop_count=stops.shape[1])
         if sequences.spare:
             sequences.zero_spare_rows([o])
         if not in_place:
@@ -52,8 +58,7 @@ def plan(problem: Problem, o: Tensor, final_state: Tensor | None) -> list[Launch
         table, count, total, longest, _ = sequences
         threads = threads_for(work * (total + count))
         (members, slices, _, tasks), workspace = schedule(total, longest, threads)
-        address = table.buffer_info()[0]
-        run(tensors, tasks * count, threads, workspace, table=address, members=members, slices=slices, **stops)
+        kernel(tensors, tasks * count, threads, workspace, table=table.buffer_info()[0], members=members, slices=slices)
 
     kept, *stops = checkpoints or (None, None, None)
     indices = (problem.cu_seqlens, problem.state_indices, problem.write_indices, problem.fresh, *stops)
