@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from deltaflux.device.products import product
+from deltaflux.device.rows import load_tile, store_tile
 from deltaflux.ops.stages.kernel_arguments import VARYING, choose_precision, guarded, packing, padded, rows
-from deltaflux.ops.stages.portable.tiles import CHUNK, exp, load_gate, load_tile, locate_chunk, tile_pointers
+from deltaflux.ops.stages.portable.tiles import CHUNK, chunk_head, exp, load_gate, locate_chunk
 from deltaflux.ops.stages.problems import Kkt
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
@@ -31,15 +32,15 @@ def triton_kkt(
 ) -> None:
     chunk = locate_chunk(cu_seqlens, tl.program_id(0) // HEADS, sequences, tokens, CHUNK)
     if chunk.count > 0:
-        head, row, column = tl.program_id(0) % HEADS, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+        head, token = tl.program_id(0) % HEADS, tl.arange(0, CHUNK)
         gate, strength = load_gate(G, HEADS, chunk, head), load_gate(beta, HEADS, chunk, head)
         key_head, gram = head // (HEADS // KEY_HEADS), tl.zeros([CHUNK, CHUNK], tl.float32)
         for first in range(0, K, KEYS):
-            keys = load_tile(k, PITCH, K, chunk, key_head, row, first + tl.arange(0, KEYS)[None, :])
+            keys = load_tile(chunk_head(k, PITCH, K, chunk, key_head), token, first + tl.arange(0, KEYS), K)
             gram += product(keys, tl.trans(keys), PRECISION)
-        lower = tl.where(row > column, gram * exp(gate[:, None] - gate[None, :]) * strength[:, None], 0.0)
-        pointers, inside = tile_pointers(A, HEADS * CHUNK, CHUNK, chunk, head, row, column)
-        tl.store(pointers, lower, mask=inside)
+        square = gram * exp(gate[:, None] - gate[None, :]) * strength[:, None]
+        lower = tl.where(token[:, None] > token[None, :], square, 0.0)
+        store_tile(chunk_head(A, HEADS * CHUNK, CHUNK, chunk, head), token, token, lower, CHUNK)
 
 
 def plan(problem: Kkt, outputs: tuple[Tensor], gpu: Gpu, tf32: bool) -> list[Launch]:

@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from deltaflux.device.products import product, weighted_sum
+from deltaflux.device.rows import Head, load_tile, store_tile
 from deltaflux.ops.stages.kernel_arguments import VARYING, choose_precision, guarded, packing, padded, rows
-from deltaflux.ops.stages.portable.tiles import CHUNK, exp, load_gate, load_tile, locate_chunk, tile_pointers
+from deltaflux.ops.stages.portable.tiles import CHUNK, chunk_head, exp, load_gate, locate_chunk
 from deltaflux.ops.stages.problems import Output
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch, dense_and_aligned
@@ -37,23 +38,22 @@ def triton_output(
     state, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     chunk = locate_chunk(cu_seqlens, state // HEADS, sequences, tokens, CHUNK)
     if chunk.count > 0:
-        head, row, column = state % HEADS, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-        key_head, value = head // (HEADS // KEY_HEADS), part * VALUES + tl.arange(0, VALUES)[None, :]
+        head, token = state % HEADS, tl.arange(0, CHUNK)
+        key_head, value = head // (HEADS // KEY_HEADS), part * VALUES + tl.arange(0, VALUES)
         gate = load_gate(G, HEADS, chunk, head)
         h += state.to(tl.int64) * (K * V)
         scores, read = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, VALUES], tl.float32)
         for first in range(0, K, KEYS):
             key = first + tl.arange(0, KEYS)
-            queries = load_tile(q, PITCHES[0], K, chunk, key_head, row, key[None, :])
-            keys = load_tile(k, PITCHES[1], K, chunk, key_head, column, key[:, None])
-            states = tl.load(h + key[:, None] * V + value, mask=(key[:, None] < K) & (value < V), other=0.0)
+            queries = load_tile(chunk_head(q, PITCHES[0], K, chunk, key_head), token, key, K)
+            keys = load_tile(chunk_head(k, PITCHES[1], K, chunk, key_head), token, key, K, True)
+            states = load_tile(Head(h, V, K), key, value, V)
             scores += product(queries, keys, PRECISION)
             read += product(queries, states, PRECISION)
-        values = load_tile(v_new, PITCHES[2], V, chunk, head, row, value)
-        scores = tl.where(row >= column, scores * exp(gate[:, None] - gate[None, :]), 0.0)
+        values = load_tile(chunk_head(v_new, PITCHES[2], V, chunk, head), token, value, V)
+        scores = tl.where(token[:, None] >= token[None, :], scores * exp(gate[:, None] - gate[None, :]), 0.0)
         output = read * exp(gate)[:, None] + weighted_sum(scores, values, PRECISION)
-        pointers, inside = tile_pointers(o, HEADS * V, V, chunk, head, row, value)
-        tl.store(pointers, output * scale, mask=inside)
+        store_tile(chunk_head(o, HEADS * V, V, chunk, head), token, value, output * scale, V)
 
 
 def plan(problem: Output, outputs: tuple[Tensor], gpu: Gpu, tf32: bool) -> list[Launch]:

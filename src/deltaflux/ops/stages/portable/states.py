@@ -9,19 +9,11 @@ from torch import Tensor
 
 from deltaflux.device.gates import LOG2_E, decay_parts
 from deltaflux.device.products import product
+from deltaflux.device.rows import load_tile, store_tile
 from deltaflux.device.sequences import first_block, sequence_bounds
 from deltaflux.device.states import state_pointers
 from deltaflux.ops.stages.kernel_arguments import VARYING, choose_precision, guarded, packing, padded, rows
-from deltaflux.ops.stages.portable.tiles import (
-    CHUNK,
-    Chunk,
-    exp,
-    gate_pointers,
-    load_gate,
-    load_tile,
-    spare_entries,
-    tile_pointers,
-)
+from deltaflux.ops.stages.portable.tiles import CHUNK, Chunk, chunk_head, exp, gate_pointers, load_gate, spare_entries
 from deltaflux.ops.stages.problems import States, count_sequences
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
@@ -78,21 +70,18 @@ def triton_chunk_states(
     for c in tl.range(0, tl.cdiv(length, CHUNK), num_stages=STAGES):
         chunk = Chunk(batch.to(tl.int64) * tokens + start + c * CHUNK, length - c * CHUNK)
         _store(h, (entry + c) * HEADS + head, state, value, K, V)
-        v = load_tile(u, PITCHES[2], V, chunk, head, token[None, :], value[:, None]).to(tl.float32)
+        v = load_tile(chunk_head(u, PITCHES[2], V, chunk, head), token, value, V, True).to(tl.float32)
         for i in tl.static_range(len(state)):
-            recall = load_tile(w, PITCHES[1], K, chunk, head, token[None, :], key[:, None] + i * KEYS)
+            recall = load_tile(chunk_head(w, PITCHES[1], K, chunk, head), token, key + i * KEYS, K, True)
             v -= product(state[i], recall, PRECISION)
-        target, present = tile_pointers(v_new, HEADS * V, V, chunk, head, token[None, :], value[:, None])
-        tl.store(target, v, mask=present)
+        store_tile(chunk_head(v_new, HEADS * V, V, chunk, head), token, value, v, V, True)
 
         total = tl.load(gate_pointers(G, HEADS, chunk, head, CHUNK - 1)).to(tl.float32)
         v *= exp(total - load_gate(G, HEADS, chunk, head))[None, :]
         keep, change = decay_parts(total * LOG2_E)
-        next_state = ()
+        next_state, key_head = (), chunk_head(k, PITCHES[0], K, chunk, head // (HEADS // KEY_HEADS))
         for i in tl.static_range(len(state)):
-            keys = load_tile(
-                k, PITCHES[0], K, chunk, head // (HEADS // KEY_HEADS), token[:, None], key[None, :] + i * KEYS
-            )
+            keys = load_tile(key_head, token, key + i * KEYS, K)
             next_state += (tl.fma(state[i], keep, state[i] * change + product(v, keys, PRECISION)),)
         state = next_state
     if final_state is not None:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from deltaflux.device.gates import LOG2_E
+from deltaflux.device.rows import Head
 from deltaflux.device.sequences import first_block, locate_block
 from deltaflux.ops.stages import problems
 
@@ -26,6 +27,12 @@ def locate_chunk(
 
 
 @triton.jit
+def chunk_head(x: tl.tensor, PITCH: tl.constexpr, WIDTH: tl.constexpr, chunk: Chunk, head: tl.tensor) -> Head:
+    """One head of a [B, T, H, WIDTH] tensor, from the chunk on."""
+    return Head(x + (chunk.token * PITCH + head * WIDTH), PITCH, chunk.count)
+
+
+@triton.jit
 def tile_pointers(
     x: tl.tensor,
     PITCH: tl.constexpr,
@@ -35,22 +42,9 @@ def tile_pointers(
     row: tl.tensor,
     column: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to, and the mask of, a tile of one head of a [B, T, H, WIDTH] tensor. `row` and `column` broadcast."""
-    return x + (chunk.token * PITCH + head * WIDTH) + (row * PITCH + column), (row < chunk.count) & (column < WIDTH)
-
-
-@triton.jit
-def load_tile(
-    x: tl.tensor,
-    PITCH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    chunk: Chunk,
-    head: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-) -> tl.tensor:
-    pointers, inside = tile_pointers(x, PITCH, WIDTH, chunk, head, row, column)
-    return tl.load(pointers, mask=inside, other=0.0)
+    """Pointers to, and the mask of, a tile for a kernel that lays `row` and `column` out itself. They broadcast."""
+    first = chunk_head(x, PITCH, WIDTH, chunk, head).first
+    return first + (row * PITCH + column), (row < chunk.count) & (column < WIDTH)
 
 
 @triton.jit

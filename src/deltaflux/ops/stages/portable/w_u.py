@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from deltaflux.device.products import weighted_sum
+from deltaflux.device.rows import Head, load_tile, store_tile
 from deltaflux.ops.stages.kernel_arguments import VARYING, choose_precision, guarded, packing, padded, rows
-from deltaflux.ops.stages.portable.tiles import CHUNK, Chunk, exp, load_gate, load_tile, locate_chunk, tile_pointers
+from deltaflux.ops.stages.portable.tiles import CHUNK, chunk_head, exp, load_gate, locate_chunk, tile_pointers
 from deltaflux.ops.stages.problems import WU
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
@@ -20,39 +21,19 @@ _ROW_BYTES = 640
 
 
 @triton.jit
-def _load_blocks(
-    x: tl.tensor,
-    PITCH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    chunk: Chunk,
-    head: tl.tensor,
-    part: tl.tensor,
-    PARTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tuple:
+def _load_blocks(x: Head, WIDTH: tl.constexpr, part: tl.tensor, PARTS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """A program's share of the columns, as blocks that each have their column numbers and their tile."""
     blocks = ()
     for first in tl.static_range(0, WIDTH, PARTS * COLUMNS):
-        column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :] + first
-        blocks += ((column, load_tile(x, PITCH, WIDTH, chunk, head, tl.arange(0, CHUNK)[:, None], column)),)
+        column = part * COLUMNS + tl.arange(0, COLUMNS) + first
+        blocks += ((column, load_tile(x, tl.arange(0, CHUNK), column, WIDTH)),)
     return blocks
 
 
 @triton.jit
-def _mix(
-    target: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    chunk: Chunk,
-    head: tl.tensor,
-    weights: tl.tensor,
-    blocks: tl.tuple,
-    PRECISION: tl.constexpr,
-) -> None:
-    row = tl.arange(0, CHUNK)[:, None]
+def _mix(target: Head, WIDTH: tl.constexpr, weights: tl.tensor, blocks: tl.tuple, PRECISION: tl.constexpr) -> None:
     for i in tl.static_range(len(blocks)):
-        pointers, inside = tile_pointers(target, HEADS * WIDTH, WIDTH, chunk, head, row, blocks[i][0])
-        tl.store(pointers, weighted_sum(weights, blocks[i][1], PRECISION), mask=inside)
+        store_tile(target, tl.arange(0, CHUNK), blocks[i][0], weighted_sum(weights, blocks[i][1], PRECISION), WIDTH)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -84,11 +65,11 @@ def triton_w_u(
         gate, strength = load_gate(G, HEADS, chunk, head), load_gate(beta, HEADS, chunk, head)
         pointers, inside = tile_pointers(A_inv, PITCHES[2], CHUNK, chunk, head, row, column)
         inverse = tl.load(pointers, mask=inside & (column < (row // 8 + 1) * 8), other=0.0)  # In whole vectors.
-        values = _load_blocks(v, PITCHES[1], V, chunk, head, part, PARTS, VALUES)
-        keys = _load_blocks(k, PITCHES[0], K, chunk, head // (HEADS // KEY_HEADS), part, PARTS, KEYS)
+        values = _load_blocks(chunk_head(v, PITCHES[1], V, chunk, head), V, part, PARTS, VALUES)
+        keys = _load_blocks(chunk_head(k, PITCHES[0], K, chunk, head // (HEADS // KEY_HEADS)), K, part, PARTS, KEYS)
         weights = tl.where(column <= row, inverse.to(tl.float32), 0.0) * strength[None, :]
-        _mix(u, HEADS, V, chunk, head, weights, values, PRECISION)
-        _mix(w, HEADS, K, chunk, head, weights * exp(gate)[None, :], keys, PRECISION)
+        _mix(chunk_head(u, HEADS * V, V, chunk, head), V, weights, values, PRECISION)
+        _mix(chunk_head(w, HEADS * K, K, chunk, head), K, weights * exp(gate)[None, :], keys, PRECISION)
 
 
 def plan(problem: WU, outputs: tuple[Tensor, Tensor], gpu: Gpu, tf32: bool) -> list[Launch]:
