@@ -192,9 +192,11 @@ def _tile(x: Tensor, backward: bool) -> Tile:
     """Wide rows give a thread more elements, so that fewer warps share a sum. Measured on an H100."""
     columns = 1 << (x.shape[-1] - 1).bit_length()
     if 128 <= columns <= 512 and x.shape[-1] <= columns // 4 * 3:
-        return Tile((2048 if backward else 4096) // columns, columns // 4, 4, 4 if x.element_size() == 2 else 3)
+        return Tile(2048 // columns, columns // 4, 4 if backward else 2, 4 if x.element_size() == 2 else 3)
     if columns <= 256:
         return Tile(1024 // columns, columns, 4, 6 if x.element_size() == 2 else 5)
+    if columns == 512:
+        return Tile(4, 256, 4, 3)
     size = max(columns, 2048)
     return Tile(size // columns, columns, size // 512, max(6144 // size, 1))
 
