@@ -155,7 +155,12 @@ class Config(NamedTuple):
     resident: int  # The programs that a processor holds.
 
 
-CONFIGS = {"rows": Config(512, 4, 4, 4), "heavy": Config(512, 4, 4, 3), "transposed": Config(128, 16, 4, 2)}
+CONFIGS = {
+    "rows": Config(512, 4, 4, 4),
+    "heavy": Config(512, 4, 4, 3),
+    "x transposed": Config(256, 16, 4, 2),  # With dense 16-bit rows of dy. Any other case would spill.
+    "transposed": Config(128, 16, 4, 2),
+}
 """Measured on an H100."""
 
 
@@ -187,9 +192,12 @@ def plan(
     (batch, tokens, channels), width, offsets = problem.x.shape, problem.weight.shape[1], problem.cu_seqlens
     (x, x_align), (upstream, dy_align) = describe(problem.x), describe(dy)
     dy_align = math.gcd(dy_align, *(describe(x)[1] for x in others))
-    # Any of these takes more than 128 registers, and then a processor holds one program fewer.
-    heavy = dy.element_size() > 2 or any(x is not None for x in (problem.bias, problem.state, dfinal))
-    config = CONFIGS["transposed" if not (x_align and dy_align) else "heavy" if heavy else "rows"]
+    if x_align and dy_align:
+        # Any of these takes more than 128 registers, and then a processor holds one program fewer.
+        heavy = dy.element_size() > 2 or any(x is not None for x in (problem.bias, problem.state, dfinal))
+        config = CONFIGS["heavy" if heavy else "rows"]
+    else:
+        config = CONFIGS["x transposed" if dy_align >= 4 and dy.element_size() == 2 else "transposed"]
     size = _block_size(problem, config, gpu)
     blocks = count_blocks(offsets, batch, tokens, size)
     dx, dweight, dbias, dstate = gradients
