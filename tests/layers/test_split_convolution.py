@@ -47,6 +47,11 @@ def test_results_and_gradients(backend, case, monkeypatch):  # noqa: F811
         compare(partial(causal_conv1d_split, backend=backend), make(**case, seed=seed))
 
 
+def test_x_that_is_dense_along_time(backend):  # noqa: F811
+    inputs = make(512, 24, tokens=21)
+    compare(partial(causal_conv1d_split, backend=backend), inputs | {"x": inputs["x"].mT.contiguous().mT})
+
+
 def test_a_part_without_a_gradient(backend):  # noqa: F811
     def without_k(function, **inputs):
         return function(**inputs)[::2]
