@@ -29,6 +29,7 @@ class Launch(NamedTuple):
     dependent: bool = False  # Hopper: it may start before the last kernel ends, and calls `gdc_wait` itself.
     paired: bool = False  # Hopper: neighbouring programs take the two SMs that share an instruction cache.
     scratch: tuple[Tensor, ...] = ()  # Uninitialised tensors that this launch is the first to use.
+    registers: int | None = None  # NVIDIA: the most of a thread, so that more programs fit a processor.
 
     def compile(self) -> Any:
         """Compile for the active Triton target."""
@@ -42,6 +43,7 @@ class Launch(NamedTuple):
             sanitize_overflow=False,
             enable_fp_fusion=True,
             **({"launch_pdl": True} if self.dependent else {}),
+            **({"maxnreg": self.registers} if self.registers else {}),
         )
 
     def starter(self, device: torch.device) -> Callable[[Sequence[Any]], None]:
@@ -54,7 +56,7 @@ class Launch(NamedTuple):
             interpreted = self.kernel[(programs,)]
             return lambda arguments: interpreted(*arguments)
         dtypes = [getattr(x, "dtype", x is None) for x in self.arguments]
-        key = (self.kernel.fn, device, self.constants, self.warps, self.stages, self.dependent, *dtypes)
+        key = (self.kernel.fn, device, self.constants, self.warps, self.stages, self.dependent, self.registers, *dtypes)
         if key not in _kept:
             with torch.cuda.device(device):
                 compiled = self.compile()

@@ -20,6 +20,7 @@ from deltaflux.ops.drafts.problem import (
     own_slots,
 )
 from deltaflux.runtime import in_place
+from deltaflux.runtime.dispatch import is_traced
 from deltaflux.runtime.operation import Fields
 
 _FLAGS = (
@@ -103,6 +104,12 @@ _decode = in_place.register(
 )
 
 
+def _starts_at(out: Any, v: Any) -> bool:
+    if not isinstance(out, Tensor) or not isinstance(v, Tensor):
+        return False
+    return out is v or (not is_traced(out) and out.data_ptr() == v.data_ptr())
+
+
 def decode(tensors: Fields, state: Any, state_indices: Any, out: Any, drafts: Any, options: Fields) -> Tensor:
     """`tensors` are q to dt_bias and then cu_seqlens, and `options` are `_OPTIONS` without the first."""
     read, _, fresh, padding = own_slots(state_indices)
@@ -111,5 +118,8 @@ def decode(tensors: Fields, state: Any, state_indices: Any, out: Any, drafts: An
         if state.state_v_first != options[5]:
             raise ValueError(f"the cache was made with state_v_first={state.state_v_first}, got {options[5]}")
         state, kept = state._tensors[0], state._tensors[1:]
-    fields = (*tensors[:7], state, tensors[7], read, out, fresh, *draft_fields(drafts, state), *kept)
+    tables = draft_fields(drafts, state)
+    if tables[0] is not None and _starts_at(out, tensors[2]):  # A tree reads its tokens again.
+        tensors = (*tensors[:2], tensors[2].clone(), *tensors[3:])
+    fields = (*tensors[:7], state, tensors[7], read, out, fresh, *tables, *kept)
     return _decode(fields, (drafts is not None, padding, *options))  # type: ignore[no-any-return]

@@ -38,6 +38,10 @@ class Drafts(NamedTuple):
     states: Tensor | None = None
     resume: Tensor | None = None
 
+    def pool(self, state: Tensor) -> Tensor | None:
+        """What takes the steps of a call on `state`, if anything does."""
+        return None if self.slots is None else state if self.states is None else self.states
+
 
 SCHEMA = "Tensor? parents, Tensor? step_slots, Tensor(s!)? step_states, Tensor? resume"
 

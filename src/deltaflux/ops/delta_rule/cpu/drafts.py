@@ -10,7 +10,16 @@ from deltaflux.ops.delta_rule.cpu import forward, recurrent
 from deltaflux.ops.delta_rule.cpu.call import Call, describe, find_route, find_task, split, state_view
 from deltaflux.ops.delta_rule.cpu.chunks import BETA, FIXED, GATE, load_gates
 from deltaflux.ops.delta_rule.cpu.log import Entries, describe_log, flusher
-from deltaflux.ops.delta_rule.cpu.recurrent import State, find_matrix, load_unit, padded_height, stage, step
+from deltaflux.ops.delta_rule.cpu.recurrent import (
+    State,
+    find_matrix,
+    in_place,
+    load_unit,
+    padded_height,
+    place,
+    stage,
+    step,
+)
 from deltaflux.ops.delta_rule.log import Log, pack
 from deltaflux.ops.delta_rule.speculation import Step
 from deltaflux.ops.drafts.cpu import list_rows, list_visits
@@ -35,7 +44,7 @@ class _Drafts(NamedTuple):
 
 @jit
 def _verify(drafts: _Drafts, index: int, w: Rows) -> None:
-    """The starting state stays in the workspace, as a step may overwrite its slot. Draft t takes entry t of a log."""
+    """The starting state is copied to `base` if a step could overwrite its slot. Draft t takes entry t of a log."""
     out_of_line()
     call, log, table = drafts.rule, drafts.log, drafts.visits
     batch, start, end, _, first, part, column, values, panels, depth = find_task(call, index)
@@ -54,18 +63,20 @@ def _verify(drafts: _Drafts, index: int, w: Rows) -> None:
             continue
         source, key_head = integer_at(table, 3 * number), head // call.group
         matrix = find_matrix(call.initial, source, head, column, call.keys, values, by_values)
-        stage(matrix, base)
+        direct = in_place(matrix) and drafts.steps.address != call.initial.address
+        if not direct:
+            stage(matrix, base)
         if source < 0 and log.updates.address:
             write_strided(find_matrix(call.initial, slot, head, column, call.keys, values, by_values), base)
         for visit in range(integer_at(table, 3 * number + 1), integer_at(table, 3 * number + 2), 3):
             t, step_slot = integer_at(table, visit), integer_at(table, visit + 2)
-            old = base if t == 0 or integer_at(table, visit + 1) else latest
+            old, pitch = place(matrix, base, direct) if t == 0 or integer_at(table, visit + 1) else (latest, matrix[6])
             load_gates(call, w, batch, head, start + t, 1)
             key = locate(call.k, batch, key_head, start + t, 0)
             load_unit(call, call.q, locate(call.q, batch, key_head, start + t, 0), q, call.scale)
             factor = load_unit(call, call.k, key, k, 1.0)
             read_matrix(call.v, locate(call.v, batch, head, start + t, column), 1, values, u, 1, 1)
-            state = State(old, matrix[6], latest, matrix[6], padded_height(matrix), matrix[6])
+            state = State(old, pitch, latest, matrix[6], padded_height(matrix), matrix[6])
             step(state, by_values, q, k, u, o, w[GATE, 0], w[BETA, 0])
             write_matrix(call.o, locate(call.o, batch, head, start + t, column), 1, values, o, 1, 1)
             write_strided(find_matrix(drafts.steps, step_slot, head, column, call.keys, values, by_values), latest)
@@ -89,7 +100,7 @@ def plan(problem: Step, gpu: Gpu) -> list[Launch]:
     (batch, tokens, heads, values), size, padding = o.shape, len(rule.pool), rule.padding
     flush = None if problem.log is None else flusher(rule.pool, problem.log, rule.state_v_first)
     call = describe(rule, o, None)
-    steps = rule.pool if problem.drafts.states is None else problem.drafts.states
+    steps = problem.drafts.pool(rule.pool)
     run = _KERNEL.bind(_Drafts(call, state_view(rule, steps), describe_log(problem.log), 0)) if drafting else None
 
     def start(tensors: Sequence[Any]) -> None:
@@ -109,7 +120,7 @@ def plan(problem: Step, gpu: Gpu) -> list[Launch]:
             threads = threads_for(3 * heads * call.keys * values * (sequences.tokens + sequences.size))
             parts = split(call._replace(group=heads), sequences.tokens, sequences.longest, threads)
             workspace = recurrent.workspace(call, parts) + parts.span * LANES * vectors(call.keys)
-            given = (*views, None, None, state if drafts.states is None else drafts.states, *log[:3])
+            given = (*views, None, None, drafts.pool(state), *log[:3])
             tables = {"table": sequences.address, "visits": visits.address}
             run(given, parts.tasks * sequences.size, threads, workspace, members=parts[0], slices=parts[1], **tables)
 

@@ -8,7 +8,7 @@ from deltaflux.device.pools import find_route
 from deltaflux.device.sequences import sequence_bounds
 from deltaflux.ops.delta_rule import log
 from deltaflux.ops.delta_rule.kernel_arguments import gate_arguments, shared_constants
-from deltaflux.ops.delta_rule.portable.log import append, catch_up, find_ring, read_mark, write_mark
+from deltaflux.ops.delta_rule.portable.log import append, catch_up, find_ring, sizes, unpack, write_mark
 from deltaflux.ops.delta_rule.portable.recurrent import NAMES
 from deltaflux.ops.delta_rule.portable.tokens import (
     POOL_AXES,
@@ -111,14 +111,14 @@ def triton_drafts(
     beta_token: tl.int64,
     beta_head: tl.int64,
     tokens: tl.int32,
-    heads: tl.int32,
-    group: tl.int32,
     scale: tl.float32,
     K: tl.constexpr,
     V: tl.constexpr,
     L2NORM: tl.constexpr,
     BETA_RANGE: tl.constexpr,
     V_FIRST: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     DRAFTING: tl.constexpr,
     SIZES: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -130,7 +130,7 @@ def triton_drafts(
     """Without DRAFTING, a sequence has at most one token, which is pending at once or written with the rest."""
     PARTS: tl.constexpr = (V + TILE[1] - 1) // TILE[1]
     chain, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
-    sequence, head = chain // heads, chain % heads
+    sequence, head = chain // HEADS, chain % HEADS
     batch, start, length = sequence_bounds(cu_seqlens, sequence, tokens)
     route = find_route((reads, read_stride, writes, write_stride, fresh, padding, pool_size), sequence)
     drafts = (parents, parent_stride, step_slots, step_stride, counts, width, step_padding, step_pool)
@@ -141,16 +141,21 @@ def triton_drafts(
     )
     queries, keys = (q, q_batch, q_token, q_head, q_column), (k, k_batch, k_token, k_head, k_column)
     values, span = (v, v_batch, v_token, v_head, v_column), (batch, start, count)
-    x = find_tokens(queries, keys, values, gates, span, (head // group, head), tile_indices(part, TILE))
+    x = find_tokens(queries, keys, values, gates, span, (head // GROUP, head), tile_indices(part, TILE))
     outputs = o + batch * o_batch + start * o_token + head * o_head + x.value * o_column
     following = load_token(x, 0, K, V, ALIGNED_ROWS)
 
     pool, source = (state, state_slot, state_head, state_value, state_key), first_slot(drafts, sequence, route)
     if marks is not None:
-        ring = find_ring((logged_keys, updates, decays, marks), route.target, (head, heads, group), part, SIZES, TILE)
-        oldest, pending, _drafted = read_mark(ring.marks, source >= 0)
-    tile = load_state(tile_pointers(pool, source, head, part, K, V, V_FIRST, DENSE_STATE, TILE), TILE)
+        ring = find_ring((logged_keys, updates, decays, marks), route.target, head, part, SIZES, TILE)
+    tile, mark = tl.zeros(TILE, tl.float32), 0
+    tl.debug_barrier()  # With the branch, it keeps ptxas from putting any load behind a wait for another.
+    if source >= 0:
+        if marks is not None:
+            mark = tl.load(ring.marks)
+        tile = load_state(tile_pointers(pool, source, head, part, K, V, V_FIRST, DENSE_STATE, TILE), TILE)
     if marks is not None:
+        oldest, pending, _drafted = unpack(mark)
         tile = catch_up(tile, ring, oldest, pending, SIZES)
         due = (pending + (0 if DRAFTING else count) >= _PERIOD) | (source < 0)
         if DRAFTING and due:
@@ -177,9 +182,8 @@ def triton_drafts(
         if marks is not None:
             fits = live & (token < WIDTH if DRAFTING else ~due)
             leads = fits & (part == 0)
-            append(
-                ring, oldest + pending + token, (loaded[1], u, decay), (leads & (head % group == 0), fits, leads), SIZES
-            )
+            writers = (leads & (head % GROUP == 0), fits, leads)
+            append(ring, oldest + pending + token, (loaded[1], u, decay), writers, SIZES)
             if DRAFTING:
                 path |= tl.full([], 1, tl.int64) << token
                 tl.store(paths + route.target * WIDTH + token, path, mask=leads & (head == 0))
@@ -196,40 +200,41 @@ def triton_drafts(
     if reads is not None:
         tl.device_assert(route.valid, BAD_STATE_SLOTS)
     if cu_seqlens is not None:
-        guard_packed(cu_seqlens, sequences, tokens, o, (o_token, o_head, o_column), heads, V)
+        guard_packed(cu_seqlens, sequences, tokens, o, (o_token, o_head, o_column), HEADS, V)
         if not DRAFTING:
             tl.device_assert(length <= 1, _LONG_SEQUENCE)
 
 
-def _launch(problem: Step, config: Config) -> Launch:
+def _launch(problem: Step, config: Config, gpu: Gpu) -> Launch:
     rule, drafts, kept = problem
     (o, _), keys, v_first = rule.new_outputs(), rule.k.shape[3], rule.state_v_first
-    steps = None if drafts.slots is None else rule.pool if drafts.states is None else drafts.states
-    capacity, width = (0, 0) if kept is None else (kept.capacity, kept.width)
+    steps = drafts.pool(rule.pool)
+    *gates, heads, group, scale = gate_arguments(rule)
+    ring = (None, 0) if kept is None else (sizes(kept), kept.width)
+    layouts = (is_aligned(rule.q) and is_aligned(rule.k), is_dense(rule.pool), is_dense(steps), config.tile(keys))
+    # Left alone, ptxas takes so many registers for a chain's loop that a third fewer programs run at once.
+    capped = problem.drafting and drafts.parents is None and steps is None and all(layouts[:2]) and not gpu.amd
     return Launch(
         triton_drafts,
         programs=rule.sequences * o.shape[2] * -(-o.shape[3] // config.values),
         arguments=(
             *(*row_arguments(rule, o), *state_arguments(rule.pool, v_first), *state_arguments(steps, v_first)),
             *(*slot_arguments(rule.slots, len(rule.pool)), *draft_arguments(drafts, problem.bounds)),
-            *(*(kept or (None,) * 5), rule.sequences, *gate_arguments(rule)),
+            *(*(kept or (None,) * 5), rule.sequences, *gates, scale),
         ),
-        constants=(
-            *(*shared_constants(rule), problem.drafting, (keys, o.shape[3], capacity), width),
-            *(is_aligned(rule.q) and is_aligned(rule.k), is_dense(rule.pool), is_dense(steps), config.tile(keys)),
-        ),
+        constants=(*shared_constants(rule), heads, group, problem.drafting, *ring, *layouts),
         warps=config.warps,
         asserts=True,
+        registers=168 if capped else None,
     )
 
 
 def plan(problem: Step, gpu: Gpu) -> list[Launch]:
     """A program must be one warp: its threads would otherwise need a barrier between reading and writing its mark."""
-    rule = problem.rule
-    keys = rule.k.shape[3]
+    rule, keys = problem.rule, problem.rule.k.shape[3]
     configs = warp_configs(keys, rule.state_v_first)
     if rule.batch_invariant:
         configs = configs[-1:]
     elif not problem.drafting and keys <= 128:  # One token leaves room for more rows, and so more loads in flight.
-        configs.append(configs[-1]._replace(values=32, least_rows=800))
-    return [_launch(problem, config) for config in in_order(configs, rule, gpu.processors)]
+        configs = [configs[0], configs[0]._replace(values=32, least_rows=200)]
+    return [_launch(problem, config, gpu) for config in in_order(configs, rule, gpu.processors)]

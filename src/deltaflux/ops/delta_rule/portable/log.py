@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from deltaflux.device.pools import find_route
-from deltaflux.ops.delta_rule.log import MARK_ROWS, Upkeep
+from deltaflux.ops.delta_rule.log import MARK_ROWS, Log, Upkeep
 from deltaflux.ops.delta_rule.portable.tokens import (
     POOL_AXES,
     is_dense,
@@ -36,29 +36,22 @@ class Ring(NamedTuple):
     marks: tl.tensor
     key: tl.tensor
     value: tl.tensor
-    key_heads: tl.tensor
-    heads: tl.tensor
 
 
 @triton.jit
 def find_ring(
-    log: tl.tuple, slot: tl.tensor, heads: tl.tuple, part: tl.tensor, SIZES: tl.constexpr, TILE: tl.constexpr
+    log: tl.tuple, slot: tl.tensor, head: tl.tensor, part: tl.tensor, SIZES: tl.constexpr, TILE: tl.constexpr
 ) -> Ring:
-    """`heads` are the program's, their number and the size of a group. SIZES are K, V and the ring's capacity."""
-    head, count, group = heads
     key, value = tile_indices(part, TILE)
-    row = slot * SIZES[2] * count + head
-    keys = log[0] + (slot * SIZES[2] * (count // group) + head // group) * SIZES[0]
-    marks = (
-        log[3] + (slot * count + head) * ((SIZES[1] + _MARK_ROWS - 1) // _MARK_ROWS) + part * (TILE[1] // _MARK_ROWS)
-    )
-    return Ring(keys, log[1] + row * SIZES[1], log[2] + row, marks, key, value, count // group, count)
+    row = slot * (SIZES[2] * SIZES[4]) + head
+    keys = log[0] + (slot * (SIZES[2] * SIZES[3]) + head // (SIZES[4] // SIZES[3])) * SIZES[0]
+    marks = log[3] + (slot * SIZES[4] + head) * SIZES[5] + part * (TILE[1] // _MARK_ROWS)
+    return Ring(keys, log[1] + row * SIZES[1], log[2] + row, marks, key, value)
 
 
 @triton.jit
-def read_mark(marks: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def unpack(mark: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Start, pending and drafted."""
-    mark = tl.load(marks, mask=live, other=0)
     return mark & 255, mark >> 8 & 255, mark >> 16
 
 
@@ -77,8 +70,8 @@ def write_mark(ring: Ring, part: tl.tensor, mark: tl.tuple, live: tl.tensor, V: 
 def _entry(ring: Ring, number: tl.tensor, SIZES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Pointers to the key, the update and the decay of an entry, whose number may have gone once around."""
     entry = tl.where(number < SIZES[2], number, number - SIZES[2])
-    keys = ring.keys + entry * ring.key_heads * SIZES[0] + ring.key
-    return keys, ring.updates + entry * ring.heads * SIZES[1] + ring.value, ring.decays + entry * ring.heads
+    keys = ring.keys + entry * (SIZES[3] * SIZES[0]) + ring.key
+    return keys, ring.updates + entry * (SIZES[4] * SIZES[1]) + ring.value, ring.decays + entry * SIZES[4]
 
 
 @triton.jit
@@ -109,7 +102,7 @@ def _named_before(reads: tl.tensor, stride: tl.tensor, sequence: tl.tensor, slot
     return count > 0
 
 
-@triton.jit(do_not_specialize=(*_INDICES, "heads", "group", *(f"state{axis}" for axis in POOL_AXES)))
+@triton.jit(do_not_specialize=(*_INDICES, *(f"state{axis}" for axis in POOL_AXES)))
 def triton_flush_log(
     keys: tl.tensor,
     updates: tl.tensor,
@@ -119,8 +112,6 @@ def triton_flush_log(
     read_stride: tl.int64,
     padding: tl.int64,
     pool_size: tl.int64,
-    heads: tl.int32,
-    group: tl.int32,
     state: tl.tensor,
     state_slot: tl.int64,
     state_head: tl.int64,
@@ -133,10 +124,10 @@ def triton_flush_log(
 ) -> None:
     PARTS: tl.constexpr = (SIZES[1] + TILE[1] - 1) // TILE[1]
     chain, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
-    sequence, head = chain // heads, chain % heads
+    sequence, head = chain // SIZES[4], chain % SIZES[4]
     route = find_route((reads, read_stride, None, 0, None, padding, pool_size), sequence)
-    ring = find_ring((keys, updates, decays, marks), route.target, (head, heads, group), part, SIZES, TILE)
-    start, pending, drafted = read_mark(ring.marks, ~route.padding)
+    ring = find_ring((keys, updates, decays, marks), route.target, head, part, SIZES, TILE)
+    start, pending, drafted = unpack(tl.load(ring.marks, mask=~route.padding, other=0))
     if pending > 0:  # noqa: SIM102
         if not _named_before(reads, read_stride, sequence, route.target):
             pool = (state, state_slot, state_head, state_value, state_key)
@@ -154,7 +145,7 @@ def _move(x: tl.tensor, source: tl.tensor, target: tl.tensor, size: tl.tensor) -
         tl.store(x + target * size + place, tl.load(x + source * size + place, mask=place < size), mask=place < size)
 
 
-@triton.jit(do_not_specialize=(*_INDICES, "heads", "group", "accepted", "accepted_stride"))
+@triton.jit(do_not_specialize=(*_INDICES, "accepted", "accepted_stride"))
 def triton_commit_log(
     keys: tl.tensor,
     updates: tl.tensor,
@@ -164,8 +155,6 @@ def triton_commit_log(
     read_stride: tl.int64,
     padding: tl.int64,
     pool_size: tl.int64,
-    heads: tl.int32,
-    group: tl.int32,
     paths: tl.tensor,
     accepted: tl.tensor,
     accepted_stride: tl.int64,
@@ -175,8 +164,8 @@ def triton_commit_log(
     """A program takes a sequence. It moves the drafts on the accepted path to the front, where they become pending."""
     route = find_route((reads, read_stride, None, 0, None, padding, pool_size), tl.program_id(0))
     count = tl.where(route.padding, 0, tl.load(accepted + tl.program_id(0) * accepted_stride))
-    slot, copies = route.target, tl.where(route.padding, 0, heads * ((SIZES[1] + _MARK_ROWS - 1) // _MARK_ROWS))
-    start, pending, drafted = read_mark(marks + slot * copies, ~route.padding)
+    slot, copies = route.target, tl.where(route.padding, 0, SIZES[4] * SIZES[5])
+    start, pending, drafted = unpack(tl.load(marks + slot * copies, mask=~route.padding, other=0))
     path = tl.load(paths + slot * WIDTH + count - 1, mask=(count > 0) & (count <= WIDTH), other=0)
     valid, first = (count >= 0) & (count <= drafted), start + pending
     for token in range(tl.where(valid, count, 0).to(tl.int32)):
@@ -184,9 +173,9 @@ def triton_commit_log(
             if start + pending < first + token:
                 source = slot * SIZES[2] + (first + token) % SIZES[2]
                 target = slot * SIZES[2] + (start + pending) % SIZES[2]
-                _move(keys, source, target, heads // group * SIZES[0])
-                _move(updates, source, target, heads * SIZES[1])
-                _move(decays, source, target, heads)
+                _move(keys, source, target, SIZES[3] * SIZES[0])
+                _move(updates, source, target, SIZES[4] * SIZES[1])
+                _move(decays, source, target, SIZES[4])
             pending += 1
     tl.debug_barrier()  # Every thread has read the mark.
     for block in range(0, copies, _BLOCK):
@@ -196,25 +185,25 @@ def triton_commit_log(
     tl.device_assert(valid, BAD_COUNTS)
 
 
-def _describe(call: Upkeep) -> tuple[tuple[Any, ...], tuple[int, int, int]]:
-    """Both kernels' first arguments, and SIZES."""
-    (_, capacity, key_heads, keys), (_, _, heads, values), reads = (
-        call.keys.shape,
-        call.updates.shape,
-        call.state_indices,
-    )
-    indices = (reads, 0 if reads is None else reads.stride(0), call.padding, len(call.state))
-    return (*call.log[:4], *indices, heads, heads // key_heads), (keys, values, capacity)
+def sizes(log: Log) -> tuple[int, ...]:
+    """SIZES: K, V, the ring's capacity, H, HV, and the copies of a head's mark."""
+    (_, capacity, key_heads, keys), (_, _, heads, values) = log.keys.shape, log.updates.shape
+    return keys, values, capacity, key_heads, heads, log.marks.shape[2]
+
+
+def _first_arguments(call: Upkeep) -> tuple[Any, ...]:
+    reads = call.state_indices
+    return *call.log[:4], reads, 0 if reads is None else reads.stride(0), call.padding, len(call.state)
 
 
 def plan_flush(call: Upkeep, gpu: Gpu) -> list[Launch]:
-    arguments, sizes = _describe(call)
-    config = warp_configs(sizes[0], call.state_v_first)[-1]
+    keys, values, *_ = sizes(call.log)
+    config = warp_configs(keys, call.state_v_first)[-1]
     launch = Launch(
         triton_flush_log,
-        programs=call.sequences * call.state.shape[1] * -(-sizes[1] // config.values),
-        arguments=(*arguments, *state_arguments(call.state, call.state_v_first)),
-        constants=(sizes, call.state_v_first, is_dense(call.state), config.tile(sizes[0])),
+        programs=call.sequences * call.state.shape[1] * -(-values // config.values),
+        arguments=(*_first_arguments(call), *state_arguments(call.state, call.state_v_first)),
+        constants=(sizes(call.log), call.state_v_first, is_dense(call.state), config.tile(keys)),
         warps=config.warps,
         asserts=True,
     )
@@ -223,6 +212,7 @@ def plan_flush(call: Upkeep, gpu: Gpu) -> list[Launch]:
 
 def plan_commit(call: Upkeep, gpu: Gpu) -> list[Launch]:
     assert call.accepted is not None
-    arguments, sizes = _describe(call)
-    arguments += (call.paths, call.accepted, call.accepted.stride(0))
-    return [Launch(triton_commit_log, call.sequences, arguments, (sizes, call.log.width), warps=4, asserts=True)]
+    arguments = (*_first_arguments(call), call.paths, call.accepted, call.accepted.stride(0))
+    return [
+        Launch(triton_commit_log, call.sequences, arguments, (sizes(call.log), call.log.width), warps=4, asserts=True)
+    ]
