@@ -10,7 +10,6 @@ from deltaflux.runtime.dispatch import why_unusable
 
 TREES = [[7, 0, 0, 1, 2], [-1, -1, 1, 0, 3], [-1, 0, 1, 2, 1], [-1, 0, 0, 0, 0]]
 """The first column is ignored."""
-each_shape = pytest.mark.parametrize("parents", [None, TREES], ids=["chains", "trees"])
 
 
 @pytest.fixture(params=["torch", "cpu", "triton"])

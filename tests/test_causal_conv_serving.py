@@ -6,7 +6,7 @@ import torch
 from cases import DEVICE, FP64, assert_same_bits
 from deltaflux import Drafts, Slots, causal_conv1d_update, commit_drafts
 from deltaflux.ops.causal_conv.reference import causal_conv1d as definition
-from drafting import backend, each_shape, exact_steps, indices, offsets_of  # noqa: F401
+from drafting import TREES, backend, exact_steps, indices, offsets_of  # noqa: F401
 from pointwise import assert_rounded
 from test_causal_conv import LAYOUTS, make
 
@@ -14,7 +14,6 @@ from test_causal_conv import LAYOUTS, make
 
 CHANNELS = 2056 if DEVICE.type == "cuda" else 24
 POOLS = {"columns": (4, torch.clone), "three-columns": (3, torch.clone), "channels": (3, LAYOUTS["transposed"])}
-each_pool = pytest.mark.parametrize("pool", POOLS)
 
 
 def new_pool(kind, slots):
@@ -52,7 +51,7 @@ def update(backend):
     return lambda *tensors, **options: causal_conv1d_update(*tensors, **options, backend=backend)
 
 
-@each_pool
+@pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.parametrize("lengths", [[1, 0, 1, 1, 0, 1], [35, 0, 2, 20, 0, 1]], ids=["decode", "prefill"])
 def test_routes(update, pool, lengths):
     pool = new_pool(pool, 8)
@@ -65,8 +64,7 @@ def test_routes(update, pool, lengths):
     assert_same_bits(pool, expected)
 
 
-@each_pool
-@each_shape
+@pytest.mark.parametrize(("pool", "parents"), [*zip(POOLS, (None, TREES, TREES), strict=True)], ids=POOLS)
 def test_drafts_roll_back(update, backend, pool, parents):
     pool, buffer, slots = new_pool(pool, 4), new_pool(pool, 20), indices([3, 0, -1, 1])
     drafts = Drafts(indices(parents), torch.arange(20, device=DEVICE).view(4, 5), buffer)
@@ -78,12 +76,11 @@ def test_drafts_roll_back(update, backend, pool, parents):
     assert_same_bits(pool, expected)
 
 
-@each_shape
-def test_drafts_resume_from_their_own_slots(update, parents):
+def test_drafts_resume_from_their_own_slots(update):
     pool, table = new_pool("channels", 11), [[3, 1, 4, 10, 5], [9, 2, 6, 7, 8]]
     expected = pool.clone()
     for lengths, resume in (([5, 4], [0, 0]), ([2, 5], [5, 1])):
-        drafts = Drafts(indices(parents and parents[:2]), indices(table), resume=indices(resume))
+        drafts = Drafts(indices(TREES[:2]), indices(table), resume=indices(resume))
         starts = [row[max(count - 1, 0)] for row, count in zip(table, resume, strict=True)]
         for row, steps in zip(table, check_update(update, pool, lengths, indices([3, 9]), starts, drafts), strict=True):
             expected[row[: len(steps) - 1]] = torch.stack(steps[1:])

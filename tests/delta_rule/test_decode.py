@@ -22,7 +22,7 @@ from cases import (
     to,
     zeros,
 )
-from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule, reference
+from deltaflux import Slots, chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule, reference
 from deltaflux.bench.accuracy import relative_error
 from deltaflux.ops.delta_rule.problem import PLAIN_FIELDS, Problem
 from deltaflux.runtime.dispatch import why_unusable
@@ -118,6 +118,22 @@ def test_packed_tokens_with_an_empty_sequence_and_spare_rows(decode, slots):
     inputs = decode_inputs(replace(STEP, batch=1, tokens=6, offsets=(1, 2, 2, 3, 4)), slots, pool_size=5)
     out = torch.full_like(inputs["v"], torch.nan).mT.contiguous().mT
     assert_decodes(decode, inputs | {"out": out})
+
+
+@each_layout
+def test_routes(decode, state_v_first):
+    """Two share a prefix, one is fresh, one is padding, one is empty but moves, and one leaves no state."""
+    case = replace(STEP, batch=1, tokens=5, offsets=(0, 1, 2, 3, 4, 4, 5), state_v_first=state_v_first)
+    inputs = decode_inputs(case, [1, 1, 2, 0, 1, 3], pool_size=7)
+    pool, read = inputs.pop("state"), inputs.pop("state_indices")
+    pool[2], fresh = torch.nan, read == 2
+    start = {"initial_state": pool[read].nan_to_num(), "output_final_state": True}
+    exact_o, exact_state = reference.gated_delta_rule(**inputs, **start)
+    exact_o[:, 3], before = 0, pool.clone()
+    slots = Slots(read, torch.tensor([4, 5, 2, 0, 6, 0], device=DEVICE), fresh, padding=0)
+    assert relative_error(decode(**inputs, state=pool, state_indices=slots), exact_o, 2) <= TOLERANCE[BF16]
+    assert relative_error(pool[[4, 5, 2, 6]], exact_state[[0, 1, 2, 4]], 0) <= TOLERANCE[FP32]
+    assert_same_bits(pool[[0, 1, 3]], before[[0, 1, 3]])
 
 
 @pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "unaligned"])

@@ -11,12 +11,15 @@ from cases import BF16, DEVICE, FP16, FP32, FP64, PER_TOKEN, TOLERANCE, Case, as
 from deltaflux import DecodeCache, Drafts, Slots, commit_drafts, decode_gated_delta_rule, reference
 from deltaflux.bench.accuracy import relative_error
 from deltaflux.ops.delta_rule.log import PERIOD
-from drafting import TREES, backend, each_shape, exact_steps, indices, offsets_of  # noqa: F401
+from drafting import TREES, backend, exact_steps, indices, offsets_of  # noqa: F401
 
 # ruff: noqa: F811
 
 SMALL = Case(raw=True, **({"key_heads": 2, "heads": 4} if DEVICE.type == "cuda" else {"values": 12}))
 each_layout = pytest.mark.parametrize("case", [SMALL, replace(SMALL, state_v_first=True)], ids=["k-first", "v-first"])
+each_kind = pytest.mark.parametrize(
+    ("case", "parents"), [(SMALL, None), (replace(SMALL, state_v_first=True), TREES)], ids=["chains", "v-first-trees"]
+)
 
 
 class Server:
@@ -30,8 +33,9 @@ class Server:
         self.state = self.pool if drafts is None else make(drafts=drafts)
 
     def inputs(self, lengths):
+        """Packed with a spare row, or for a tuple dense."""
         self.seed += 1
-        if len(set(lengths)) == 1:
+        if isinstance(lengths, tuple):
             case = replace(self.case, batch=len(lengths), tokens=lengths[0])
         else:
             case = replace(self.case, tokens=sum(lengths) + 1, offsets=offsets_of(lengths))
@@ -90,7 +94,7 @@ class Server:
 
 @each_layout
 def test_deferred_steps_follow_the_recurrence(backend, case):
-    server = Server(backend, case, drafts=1)
+    server = Server(backend, case, drafts=5)
     before = server.pool.clone()
     for step in range(PERIOD + 3):
         server.step([3, 1], [1, int(step != 2)])
@@ -102,8 +106,7 @@ def test_deferred_steps_follow_the_recurrence(backend, case):
     assert_same_bits(server.pool[::2], before[::2])
 
 
-@each_layout
-@each_shape
+@each_kind
 def test_rounds_of_drafts_through_a_cache(backend, case, parents):
     server, drafts = Server(backend, case, drafts=5), Drafts(indices(parents and parents[:3]))
     rounds = [([5, 5, 5], [5, 4, 9]), ([5, 2, 0], [4, 0, 1]), ([4, 5, 1], [4, 5, 1]), ([5, 0, 0], [5, 0, 0])]
@@ -118,7 +121,7 @@ def test_rounds_of_drafts_through_a_cache(backend, case, parents):
 
 @pytest.mark.parametrize("then", [None, Drafts()], ids=["step", "drafts"])
 def test_the_next_call_drops_uncommitted_drafts(backend, then):
-    server = Server(backend, drafts=2)
+    server = Server(backend, drafts=5)
     server.step([1], [2], Drafts())
     server.step([1], [1], then)
     server.assert_states()
@@ -136,8 +139,7 @@ def test_a_rejected_nan_leaves_no_trace(backend):
     server.assert_states()
 
 
-@each_layout
-@each_shape
+@each_kind
 def test_each_step_in_its_own_slot(backend, case, parents):
     """The first column is the sequence's own slot, and slot 0 is padding."""
     server, table = Server(backend, case, slots=12), [[3, 1, 4, 11, 5], [9, 2, 6, 0, 8], [0] * 5]
@@ -154,11 +156,10 @@ def test_each_step_in_its_own_slot(backend, case, parents):
 
 
 @each_layout
-@pytest.mark.parametrize("transposed", [False, True])
-def test_steps_in_a_buffer_leave_the_pool_alone_until_committed(backend, case, transposed):
+def test_steps_in_a_buffer_leave_the_pool_alone_until_committed(backend, case):
     server = Server(backend, case)
     before, buffer = server.pool.clone(), torch.full((15, *server.pool.shape[1:]), torch.nan, device=DEVICE)
-    buffer = buffer.mT.contiguous().mT if transposed else buffer
+    buffer = buffer.mT.contiguous().mT if case.state_v_first else buffer
     drafts = Drafts(indices(TREES[:3]), torch.arange(15, device=DEVICE).view(3, 5), buffer)
     server.step([2, -1, 0], [4, 1, 2], drafts)
     assert_same_bits(server.pool, before)
@@ -166,6 +167,12 @@ def test_steps_in_a_buffer_leave_the_pool_alone_until_committed(backend, case, t
     server.commit([4, 9, 0], drafts)
     assert_same_bits((server.pool[2], server.pool[:2]), (buffer[3], before[:2]))
     server.assert_states()
+
+
+def test_a_trees_output_may_overwrite_v(backend):
+    server = Server(backend)
+    inputs = server.inputs([5])
+    server.step([1], [5], Drafts(indices(TREES[:1])), inputs=inputs | {"out": inputs["v"][:]})
 
 
 def test_drafts_with_nowhere_to_go_only_give_outputs(backend):
@@ -176,7 +183,7 @@ def test_drafts_with_nowhere_to_go_only_give_outputs(backend):
 
 @pytest.mark.parametrize("kind", ["step", "cache", "buffer"])
 def test_a_reused_slot_starts_from_zeros(backend, kind):
-    server = Server(backend, drafts=None if kind == "buffer" else 2)
+    server = Server(backend, drafts=None if kind == "buffer" else 5)
     server.step([1, 2, 3], [1, 1, 1])
     server.pool[1:3] = torch.nan
     buffer = Drafts(None, torch.arange(6, device=DEVICE).view(3, 2), server.pool.new_empty(6, *server.pool.shape[1:]))
@@ -196,9 +203,9 @@ SIZES += [pytest.param(*x, marks=pytest.mark.gpu) for x in ((96, 192, BF16, Fals
 
 
 def _a_round_and_a_step(server):
-    server.step([1], [3], Drafts(indices([[-1, 0, 0]])))
+    server.step([1], (3,), Drafts(indices([[-1, 0, 0]])))
     server.commit([3])
-    server.step([1], [1])
+    server.step([1], (1,))
     server.assert_states()
 
 
@@ -220,7 +227,7 @@ def test_float64():
 def test_a_reset_and_slow_decay_survive_the_log(backend):
     server = Server(backend, Case(heads=1, keys=4, values=4, dtype=FP32), slots=1, drafts=4)
     for number in range(30 if backend == "triton" and DEVICE.type == "cpu" else 300):
-        inputs = server.inputs([4])
+        inputs = server.inputs((4,))
         inputs["g"].fill_(-0.001)[0, 1] = -torch.inf if number == 0 else -0.001
         inputs["beta"] *= number == 0
         server.step([0], [4], Drafts(), inputs=inputs)
@@ -238,7 +245,7 @@ def test_the_most_drafts(backend):
 
 @pytest.mark.parametrize("lengths", [[], [0, 0]], ids=["no-rows", "no-tokens"])
 def test_nothing_to_do(backend, lengths):
-    server = Server(backend, drafts=2)
+    server = Server(backend, drafts=5)
     inputs = decode_inputs(replace(SMALL, batch=len(lengths), tokens=0 if lengths else 1))
     server.step([0, 1][: len(lengths)], lengths, Drafts(), inputs={x: inputs[x] for x in inputs if x != "state"})
     server.commit(lengths)
@@ -247,10 +254,10 @@ def test_nothing_to_do(backend, lengths):
 
 def test_a_sequence_has_the_same_bits_at_every_place_in_a_batch(backend):
     batch, results = 8 if DEVICE.type == "cuda" else 2, []
-    alone = Server(backend).inputs([3])
+    alone = Server(backend).inputs((3,))
     for size, place in ((1, 0), *((batch, place) for place in range(batch))):
-        server = Server(backend, slots=batch, drafts=3)
-        inputs, slots = server.inputs([3] * size), indices([(n - place) % size for n in range(size)])
+        server = Server(backend, slots=batch, drafts=4)
+        inputs, slots = server.inputs((3,) * size), indices([(n - place) % size for n in range(size)])
         inputs |= {name: alone[name] for name in ("A_log", "dt_bias")} | {"state": server.state, "out": None}
         for name in PER_TOKEN:
             inputs[name][place] = alone[name][0]
@@ -280,12 +287,12 @@ def test_compiled_equals_eager(compile_fully):
             indices(TREES[:2]), torch.arange(10, device=DEVICE).view(2, 5), pool.new_zeros(10, *pool.shape[1:])
         )
         given = (server.state, pool, Slots(indices([3, 1]), padding=0), drafts, indices([3, 2]))
-        results.append([function(server.inputs([n, n]), *given) for n in (5, 3)] + [server.pool, pool, drafts.states])
+        results.append([function(server.inputs((n, n)), *given) for n in (5, 3)] + [server.pool, pool, drafts.states])
     assert_same_bits(*results)
 
 
 def test_autograd_learns_that_the_state_changed(backend):
-    server = Server(backend, drafts=1)
+    server = Server(backend, drafts=5)
     server.step([0], [1])
     loss = (torch.ones((), device=DEVICE, requires_grad=True) * server.pool).sum()
     server.assert_states()
@@ -316,7 +323,7 @@ def test_bad_argument(width, change, error, message):
     server = Server(None, drafts=width)
     given = {"state": server.state, "state_indices": indices([0, 1]), "drafts": Drafts()}
     with pytest.raises(error, match=re.escape(message)):
-        decode_gated_delta_rule(**server.inputs([3, 3]) | given | change)
+        decode_gated_delta_rule(**server.inputs((3, 3)) | given | change)
     server.assert_states()
 
 
