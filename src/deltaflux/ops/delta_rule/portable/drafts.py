@@ -235,6 +235,7 @@ def plan(problem: Step, gpu: Gpu) -> list[Launch]:
     configs = warp_configs(keys, rule.state_v_first)
     if rule.batch_invariant:
         configs = configs[-1:]
-    elif not problem.drafting and keys <= 128:  # One token leaves room for more rows, and so more loads in flight.
+    elif not problem.drafting and keys <= 128 and is_dense(rule.pool):
+        # One token leaves room for more rows, and so more loads in flight.
         configs = [configs[0], configs[0]._replace(values=32, least_rows=200)]
     return [_launch(problem, config, gpu) for config in in_order(configs, rule, gpu.processors)]
