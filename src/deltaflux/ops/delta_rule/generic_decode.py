@@ -1,13 +1,14 @@
 """Decode on the `torch` back end: gather the states that are in use, take a token at a time, and put them back."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule.generic import activate
-from deltaflux.ops.delta_rule.log import Log, flush, pack, update, write_marks
+from deltaflux.ops.delta_rule.log import Log, each_alone, flush, pack, update, write_marks
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.ops.drafts.generic import find_paths, first_slots, lay_out, walk
 from deltaflux.ops.drafts.problem import Bounds, Drafts
@@ -24,9 +25,12 @@ def decode(
     given, tokens = drafts or Drafts(), o.shape[1]
     pools = (problem.pool, problem.pool if given.states is None else given.states)
     pool, step_pool = (x.mT if problem.state_v_first else x for x in pools)
+    step: Callable[..., Sequence[Tensor]] = partial(_step, problem, log is not None)
+    if problem.batch_invariant:
+        step = partial(each_alone, step)
     with torch.autocast(o.device.type, enabled=False):
         if tokens == 1 and all(x is None for x in (drafts, log, problem.slots, problem.cu_seqlens)):
-            state, result, *_ = _step(problem, pool.to(problem.state_dtype), *(x[:, 0] for x in problem[:5]))
+            state, result, *_ = step(pool.to(problem.state_dtype), *(x[:, 0] for x in problem[:5]))
             pool.copy_(state)
             return o.copy_(result[:, None])
 
@@ -35,13 +39,13 @@ def decode(
             flush(log, pool, routes.target)
         first = read_states(pool, first_slots(given, bounds, routes)).to(problem.state_dtype)
         steps = lay_out(given, _ONE_TOKEN if drafts is None else bounds, problem.cu_seqlens, tokens, routes.padding)
-        last, entries = walk(steps, partial(_step, problem), problem[:5], first, step_pool, o)
+        last, entries = walk(steps, step, problem[:5], first, step_pool, o)
         if drafts is None:
             idle = (routes.source == routes.target) & ~steps.present.any(1)
             write_states(pool, torch.where(idle, -1, routes.target), last)
         elif log is not None:
             write_states(pool, torch.where(routes.source < 0, routes.target, -1), first)
-            for x, new in zip(log[:3], _logged(problem, *entries) if entries else (), strict=False):
+            for x, new in zip(log[:3], entries, strict=False):
                 write_states(x[:, : new.shape[1]], routes.target, new)
             write_states(log.paths[:, : steps.token.shape[1]], routes.target, find_paths(steps))
         if log is not None:
@@ -49,21 +53,16 @@ def decode(
         return o
 
 
-def _step(problem: Problem, state: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
-    """The next state, the output, the raw key, the update and g, from q, k, v, g and beta without their token axis."""
+def _step(problem: Problem, logged: bool, state: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
+    """The next state, the output and if `logged` an entry, from q, k, v, g and beta without their token axis."""
     q, k, v, g, beta = activate(problem, *rows)
-    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
-
-    def read(x: Tensor, state: Tensor) -> Tensor:
-        return (x[..., None] * state).sum(-2) if problem.batch_invariant else (x[..., None, :] @ state).squeeze(-2)
-
-    u = beta[..., None] * (v - g.exp()[..., None] * read(k, state))
+    group = v.shape[1] // k.shape[1]
+    q, k = (x.repeat_interleave(group, dim=1) for x in (q, k))
+    u = beta[..., None] * (v - g.exp()[..., None] * (k[..., None, :] @ state).squeeze(-2))
     state = update(state, k, u, g)
-    return state, read(q, state), rows[1], u, g
-
-
-def _logged(problem: Problem, k: Tensor, u: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    o = (q[..., None, :] @ state).squeeze(-2)
+    if not logged:
+        return state, o
     if problem.use_qk_l2norm_in_kernel:
-        factor = (k.to(u.dtype).square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        u = u * factor.repeat_interleave(u.shape[2] // k.shape[2], dim=2)
-    return k, u, g / math.log(2)
+        u = u * (rows[1].to(u.dtype).square().sum(-1, keepdim=True) + 1e-6).rsqrt().repeat_interleave(group, dim=1)
+    return state, o, rows[1], u, g / math.log(2)

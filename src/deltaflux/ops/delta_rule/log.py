@@ -6,6 +6,7 @@ writes an entry that was pending when it began, so its programs need not wait fo
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +91,13 @@ def write_marks(log: Log, slots: Tensor, marks: Tensor) -> None:
     write_states(log.marks, slots, marks[:, None, None].expand(-1, *log.marks.shape[1:]))
 
 
+def each_alone(function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:
+    """Apply a function to copies of one sequence at a time, as PyTorch rounds by the shape and layout of a batch."""
+    rows = zip(*(x.split(1) for x in tensors), strict=True)
+    results = [function(*(x.clone(memory_format=torch.contiguous_format) for x in row)) for row in rows]
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
 def update(state: Tensor, k: Tensor, u: Tensor, g: Tensor) -> Tensor:
     """exp(g) S + k u^T, for [N, HV, K, V], [N, HV, K], [N, HV, V] and [N, HV]."""
     keep, change = decay_parts(g[..., None, None])
@@ -105,7 +113,8 @@ def flush(log: Log, pool: Tensor, slots: Tensor) -> None:
     state, group = read_states(pool, slots).to(log.updates.dtype), pool.shape[1] // log.keys.shape[2]
     for j in range(most):
         k, u, g = (x[slots.clamp(min=0), (start + j) % log.capacity].to(state.dtype) for x in log[:3])
-        new = update(state, k.repeat_interleave(group, dim=1), u, g * math.log(2))
+        entry = (k.repeat_interleave(group, dim=1), u, g * math.log(2))
+        new = each_alone(lambda *x: [update(*x)], state, *entry)[0] if pool.is_cpu else update(state, *entry)
         state = torch.where(j < pending[:, None, None, None], new, state)
     write_states(pool, torch.where(pending > 0, slots, -1), state)
     write_marks(log, slots, pack((start + pending) % log.capacity, 0, drafted))
