@@ -162,31 +162,41 @@ def triton_drafts(
             store_state(tile_pointers(pool, route.target, head, part, K, V, V_FIRST, DENSE_STATE, TILE), tile)
             oldest, pending = (oldest + pending) % SIZES[2], 0
 
-    first, path = tile, tl.zeros([], tl.int64)
+    first, reached, path = tile, -1, tl.zeros([], tl.int64)  # The tile is the state after the token `reached`.
     for token in range(count):
         loaded = following
         if DRAFTING:
             following = load_token(x, token + 1, K, V, ALIGNED_ROWS)
-        if parents is not None and parent_of(drafts, sequence, token) != token - 1:
-            tile, path = first, path_to(drafts, sequence, parent_of(drafts, sequence, token))
+        if parents is not None and parent_of(drafts, sequence, token) != reached:
+            reached = parent_of(drafts, sequence, token)
+            tile, path = first, path_to(drafts, sequence, reached)
             for earlier in range(token):
                 if path >> earlier & 1:
                     again = load_token(x, earlier, K, V, ALIGNED_ROWS)
                     tile = step(tile, again, gates, scale, L2NORM, A_log is not None, BETA_RANGE)[0]
-        tile, o_t, u, decay = step(tile, loaded, gates, scale, L2NORM, A_log is not None, BETA_RANGE)
+        new, o_t, u, decay = step(tile, loaded, gates, scale, L2NORM, A_log is not None, BETA_RANGE)
         tl.store(outputs + token * o_token, tl.where(live, o_t, 0.0), mask=x.value < V)
         if step_slots is not None:
             slot = tl.where(live, step_slot(drafts, sequence, token), -1)
             kept = (steps, steps_slot, steps_head, steps_value, steps_key)
-            store_state(tile_pointers(kept, slot, head, part, K, V, V_FIRST, DENSE_STEPS, TILE), tile)
+            store_state(tile_pointers(kept, slot, head, part, K, V, V_FIRST, DENSE_STEPS, TILE), new)
+        own = path | tl.full([], 1, tl.int64) << token
         if marks is not None:
             fits = live & (token < WIDTH if DRAFTING else ~due)
             leads = fits & (part == 0)
             writers = (leads & (head % GROUP == 0), fits, leads)
             append(ring, oldest + pending + token, (loaded[1], u, decay), writers, SIZES)
             if DRAFTING:
-                path |= tl.full([], 1, tl.int64) << token
-                tl.store(paths + route.target * WIDTH + token, path, mask=leads & (head == 0))
+                tl.store(paths + route.target * WIDTH + token, own, mask=leads & (head == 0))
+        if parents is None:
+            tile, path = new, own
+        else:  # Unless the next token follows this one, it is likely to be a sibling.
+            moves = parent_of(drafts, sequence, token + 1) == token
+            tile, path, reached = (
+                tl.where(moves, new, tile),
+                tl.where(moves, own, path),
+                tl.where(moves, token, reached),
+            )
 
     if marks is not None:
         if DRAFTING:
