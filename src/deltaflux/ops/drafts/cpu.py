@@ -36,14 +36,32 @@ def list_rows(sequences: Sequences) -> list[tuple[int, ...]]:
     return [(n, end - start, source, target) for _, start, end, source, target, n in rows if n >= 0]
 
 
+def _is_right(rows: list[tuple[int, ...]], tables: Sequence[Any], bounds: Bounds, shared: bool) -> bool:
+    """Lists find a fault far sooner than the checks that then name it. With `shared`, steps lie in the call's pool."""
+    parents, slots, resume = tables
+    used = [target for *_, target in rows] if shared else []
+    for n, length, source, target in rows:
+        if length > bounds.width or (parents and not all(-1 <= parents[n][t] < t for t in range(1, length))):
+            return False
+        own = [slot for slot in slots[n][:length] if slot > bounds.padding] if slots else []
+        if resume and resume[n] and source >= 0:
+            if not 0 < resume[n] <= bounds.width or (first := slots[n][resume[n] - 1]) <= bounds.padding:
+                return False
+            own += [] if first in own else [first]
+        if shared and target in own:
+            own.remove(target)
+        used += own
+    return len(set(used)) == len(used) and max(used, default=-1) < bounds.size
+
+
 def list_visits(drafts: Drafts, bounds: Bounds, cu_seqlens: Tensor | None, tokens: int, sequences: Sequences) -> Visits:
     """A token that does not follow the one before it is reached again from the start. Bad values raise."""
     rows, table, paths = list_rows(sequences), [0] * 3 * sequences.size, {}
-    if drafts.parents is not None or drafts.slots is not None or sequences.longest > bounds.width:
+    parents, slots, resume = (x if x is None else x.tolist() for x in (drafts.parents, drafts.slots, drafts.resume))
+    if not _is_right(rows, (parents, slots, resume), bounds, drafts.states is None):
         found = {n: route for n, _, *route in rows}
         reads, writes = torch.tensor([found.get(n, (-1, -1)) for n in range(sequences.size)], device="cpu").unbind(1)
         generic.check_values(drafts, bounds, cu_seqlens, tokens, Routes(reads, writes, writes < 0))
-    parents, slots, resume = (x if x is None else x.tolist() for x in (drafts.parents, drafts.slots, drafts.resume))
     for n, length, source, target in rows:
         first = len(table)
         chains: list[list[int]] = [[]]
