@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     paired: bool = False  # Hopper: neighbouring programs take the two SMs that share an instruction cache.
     scratch: tuple[Tensor, ...] = ()  # Uninitialised tensors that this launch is the first to use.
     registers: int | None = None  # NVIDIA: the most of a thread, so that more programs fit a processor.
+    fused: bool = True  # If not, only `tl.fma` fuses, so the same source rounds alike in every kernel.
 
     def compile(self) -> Any:
         """Compile for the active Triton target."""
@@ -41,7 +42,7 @@ class Launch(NamedTuple):
             num_stages=self.stages,
             debug=self.asserts,
             sanitize_overflow=False,
-            enable_fp_fusion=True,
+            enable_fp_fusion=self.fused,
             **({"launch_pdl": True} if self.dependent else {}),
             **({"maxnreg": self.registers} if self.registers else {}),
         )
@@ -56,7 +57,8 @@ class Launch(NamedTuple):
             interpreted = self.kernel[(programs,)]
             return lambda arguments: interpreted(*arguments)
         dtypes = [getattr(x, "dtype", x is None) for x in self.arguments]
-        key = (self.kernel.fn, device, self.constants, self.warps, self.stages, self.dependent, self.registers, *dtypes)
+        settings = (self.warps, self.stages, self.dependent, self.registers, self.fused)
+        key = (self.kernel.fn, device, self.constants, *settings, *dtypes)
         if key not in _kept:
             with torch.cuda.device(device):
                 compiled = self.compile()

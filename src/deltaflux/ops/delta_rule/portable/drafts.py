@@ -148,15 +148,10 @@ def triton_drafts(
     pool, source = (state, state_slot, state_head, state_value, state_key), first_slot(drafts, sequence, route)
     if marks is not None:
         ring = find_ring((logged_keys, updates, decays, marks), route.target, head, part, SIZES, TILE)
-    tile, mark = tl.zeros(TILE, tl.float32), 0
-    tl.debug_barrier()  # With the branch, it keeps ptxas from putting any load behind a wait for another.
-    if source >= 0:
-        if marks is not None:
-            mark = tl.load(ring.marks)
-        tile = load_state(tile_pointers(pool, source, head, part, K, V, V_FIRST, DENSE_STATE, TILE), TILE)
+        oldest, pending, _drafted = unpack(tl.load(ring.marks, mask=source >= 0, other=0))
+    tile = load_state(tile_pointers(pool, source, head, part, K, V, V_FIRST, DENSE_STATE, TILE), TILE)
     if marks is not None:
-        oldest, pending, _drafted = unpack(mark)
-        tile = catch_up(tile, ring, oldest, pending, SIZES)
+        tile = catch_up(tile, ring, oldest, pending, SIZES, 5 if V_FIRST or DRAFTING else 8)
         due = (pending + (0 if DRAFTING else count) >= _PERIOD) | (source < 0)
         if DRAFTING and due:
             store_state(tile_pointers(pool, route.target, head, part, K, V, V_FIRST, DENSE_STATE, TILE), tile)
@@ -235,6 +230,7 @@ def _launch(problem: Step, config: Config, gpu: Gpu) -> Launch:
         constants=(*shared_constants(rule), heads, group, problem.drafting, *ring, *layouts),
         warps=config.warps,
         asserts=True,
+        fused=not rule.batch_invariant,
         registers=168 if capped else None,
     )
 

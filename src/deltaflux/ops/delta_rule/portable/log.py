@@ -75,8 +75,11 @@ def _entry(ring: Ring, number: tl.tensor, SIZES: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def catch_up(tile: tl.tensor, ring: Ring, start: tl.tensor, pending: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    for number in tl.range(start, start + pending, num_stages=5):
+def catch_up(
+    tile: tl.tensor, ring: Ring, start: tl.tensor, pending: tl.tensor, SIZES: tl.constexpr, STAGES: tl.constexpr
+) -> tl.tensor:
+    """Apply the pending entries, with STAGES - 1 of them on their way from memory."""
+    for number in tl.range(start, start + pending, num_stages=STAGES):
         keys, updates, decay = _entry(ring, number, SIZES)
         k = tl.load(keys, mask=ring.key < SIZES[0], other=0.0)
         tile = update(tile, k, tl.load(updates, mask=ring.value < SIZES[1], other=0.0), tl.load(decay))
@@ -132,7 +135,7 @@ def triton_flush_log(
         if not _named_before(reads, read_stride, sequence, route.target):
             pool = (state, state_slot, state_head, state_value, state_key)
             place = tile_pointers(pool, route.target, head, part, SIZES[0], SIZES[1], V_FIRST, DENSE, TILE)
-            store_state(place, catch_up(load_state(place, TILE), ring, start, pending, SIZES))
+            store_state(place, catch_up(load_state(place, TILE), ring, start, pending, SIZES, 5))
             write_mark(ring, part, ((start + pending) % SIZES[2], 0, drafted), True, SIZES[1])
     tl.device_assert(route.valid, BAD_STATE_SLOTS)
 
@@ -206,6 +209,7 @@ def plan_flush(call: Upkeep, gpu: Gpu) -> list[Launch]:
         constants=(sizes(call.log), call.state_v_first, is_dense(call.state), config.tile(keys)),
         warps=config.warps,
         asserts=True,
+        fused=False,
     )
     return [launch]
 

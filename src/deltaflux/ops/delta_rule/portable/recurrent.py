@@ -172,6 +172,7 @@ def _launch(problem: Problem, o: Tensor, final_state: Tensor | None, config: Con
         constants=(*shared_constants(problem), problem.form == "decode", problem.in_place, *layouts),
         warps=config.warps,
         asserts=True,
+        fused=not problem.batch_invariant,
     )
 
 

@@ -155,7 +155,7 @@ def _dot_rows(state: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def update(state: tl.tensor, k: tl.tensor, u: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """2^g S + k u^T. The fusion is written out, so that a log's entry gives the very bits of its step."""
+    """2^g S + k u^T. A log's entry goes through it too, and so gives the very bits of its step."""
     keep, change = decay_parts(g)
     return tl.fma(state, keep, tl.fma(state, change, u * k.to(tl.float32)[:, None, :]))
 
