@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from deltaflux.ops.delta_rule import backends
+from deltaflux.ops.delta_rule import backends, training
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem, Scan
 from deltaflux.runtime import replay
 from deltaflux.runtime.devices import Gpu
@@ -29,16 +29,39 @@ def _scan_identity(problem: Problem, values: int) -> tuple[Tensor, Tensor]:
     return backends.run(problem[:TENSORS], problem[TENSORS:])  # type: ignore[return-value]
 
 
+def _backend(problem: Problem) -> str:
+    return backends.choose(problem) if backends.uses_kernel(problem) else "torch"
+
+
+def _new_steps(problem: Problem) -> Tensor:
+    return problem.v.new_empty(problem.state_shape, dtype=problem.state_dtype)
+
+
+def plan_forward(problem: Problem, steps: Tensor, parts: Tensor, gpu: Gpu, every: bool) -> list["Launch"]:
+    """On `hopper`, which stores M in two parts."""
+    return [*backends.kernels("hopper.plan").plan_summary(problem, Scan(problem.v, steps, None, steps), parts, gpu)]
+
+
 def summarise(problem: Problem) -> tuple[Tensor, Tensor]:
     """N [sequences, HV, V, K] and M [sequences, HV, K, K]."""
-    values = problem.v.shape[3]
-    _, state = _scan_identity(problem, values)
-    return state[:, :, :values], state[:, :, values:]
+    inputs, options, values = problem[:TENSORS], (*problem[TENSORS:], "summary"), problem.v.shape[3]
+    if not (results := replay.replay(inputs, options)):
+        if _backend(problem) != "hopper":
+            _, state = _scan_identity(problem, values)
+            return state[:, :, :values], state[:, :, values:]
+        results = _new_steps(problem), backends.kernels("hopper.plan").new_maps(problem, problem.sequences)
+        backends.launch(problem, partial(plan_forward, problem, *results), inputs, options, results)
+    return results[0], results[1].sum(2, dtype=torch.float32)
 
 
-def _plan_reverse(problem: Problem, scan: Scan, gpu: Gpu, every: bool) -> list["Launch"]:
+def plan_reverse(problem: Problem, grad_o: Tensor, steps: Tensor, gpu: Gpu, every: bool) -> list["Launch"]:
+    """Where training runs on `triton`, this is its reverse scan, of which all else is scratch."""
+    scan = Scan(grad_o, steps, None, steps, reverse=True)
+    if training.saving_kernels(problem, backends.choose(problem)) is not backends.kernels("portable.training"):
+        return [*backends.kernels("hopper.plan").plan_summary(problem, scan, None, gpu)]
     z, states = backends.kernels("portable.training").new_saved(problem, gpu)
-    *launches, last = backends.kernels("portable.scan").plan_scan(problem, scan._replace(solved=z, states=states), gpu)
+    scan = scan._replace(o=grad_o.new_empty(grad_o.shape), solved=z, states=states)
+    *launches, last = backends.kernels("portable.scan").plan_scan(problem, scan, gpu)
     return [*launches, last._replace(scratch=(*last.scratch, scan.o, z, states))]
 
 
@@ -63,11 +86,10 @@ def summarise_reverse(problem: Problem, grad_o: Tensor) -> Tensor:
     inputs, options = (*problem[:TENSORS], grad_o), (*problem[TENSORS:], "reverse summary")
     if results := replay.replay(inputs, options):
         return results[0]  # type: ignore[no-any-return]
-    if not backends.uses_kernel(problem):
+    if (backend := _backend(problem)) == "torch":
         return _reverse_by_autograd(problem, grad_o)
-    if backends.choose(problem) == "cpu":  # It has no reverse scan apart from the whole backward pass.
+    if backend == "cpu":  # It has no reverse scan apart from the whole backward pass.
         return _reverse_by_queries(problem, grad_o)
-    step = grad_o.new_empty(problem.state_shape, dtype=problem.state_dtype)
-    scan = Scan(grad_o, grad_o.new_empty(grad_o.shape), None, step, reverse=True)
-    backends.launch(problem, partial(_plan_reverse, problem, scan), inputs, options, (step,))
-    return step
+    steps = _new_steps(problem)
+    backends.launch(problem, partial(plan_reverse, problem, grad_o, steps), inputs, options, (steps,))
+    return steps
