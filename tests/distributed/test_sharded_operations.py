@@ -146,7 +146,7 @@ def test_one_collective_a_pass_whose_size_does_not_depend_on_the_tokens(group):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Shard, "gather", lambda shard, x, s=sizes, f=gather: s.append(x.shape) or f(shard, x))
             patch.delattr(Shard, "sum_")
-            distributed.chunk_gated_delta_rule(**own, group=group)[0].sum().backward()
+            distributed.chunk_gated_delta_rule(**own, group=group)[0].mul_(2).sum().backward()
         assert sizes == [(2, 2, 5 + 12, 12), (2, 2, 5, 12)]
 
 

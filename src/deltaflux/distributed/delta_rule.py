@@ -62,8 +62,8 @@ def _forward(shard: Shard, problem: Problem, saving: bool) -> tuple[Results, Seq
     del maps, sent, steps, others
 
     (o, final), saved = _run(pieces.whole(problem, states), saving)
-    results = o.view(problem.v.shape), None if final is None else pieces.collect(final, last=True)
-    return results, (states, later, *matrices, *saved)
+    o = o.view(problem.v.shape).detach()  # Autograd would not let the caller change a view in place.
+    return (o, None if final is None else pieces.collect(final, last=True)), (states, later, *matrices, *saved)
 
 
 def _backward(shard: Shard, problem: Problem, saved: Sequence[Any], grad_o: Tensor, grad_final: Any) -> Gradients:
