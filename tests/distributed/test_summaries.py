@@ -12,7 +12,7 @@ from deltaflux.bench.accuracy import GRADIENT_TOLERANCE, relative_error
 from deltaflux.bench.inputs import Shape
 from deltaflux.bench.jobs import JOBS, shards
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.ops.delta_rule.summaries import summarise, summarise_reverse
+from deltaflux.ops.delta_rule.summaries import carry, summarise, summarise_reverse
 from deltaflux.runtime.dispatch import why_unusable
 
 OFFSETS, HEADS, VALUES = ((0, 640, 641, 900), 2, 128) if DEVICE.type == "cuda" else ((0, 18, 19), 1, 16)
@@ -38,6 +38,24 @@ def test_the_maps_of_the_state_and_of_its_gradient(backend, dtype):
     assert relative_error(state @ matrix + step, exact[1], 1) <= TOLERANCE[dtype]
     entering = upstream[1] @ matrix.mT + summarise_reverse(problem, upstream[0])
     assert relative_error(entering, gradient, 1) <= GRADIENT_TOLERANCE[dtype][0]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("keys", [5, 128, 200] if DEVICE.type == "cuda" else [5, 96])
+def test_carrying_keeps_float32s_accuracy(portable_backend, keys, reverse):
+    problem = Problem(**CASE.inputs(), backend=portable_backend)
+    joined = torch.randn(3, 2, 2, 7 + keys, keys, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    steps, maps = joined.div(keys**0.5).transpose(0, 1).split([7, keys], 3)
+    expected = [joined[0, :, :, :12].double()]
+    for n in (2, 1, 0) if reverse else (0, 1, 2):
+        expected.append(expected[-1] @ (maps[:, n].mT if reverse else maps[:, n]).double())
+        expected[-1][:, :, :7] += steps[:, n]
+    for exact in (expected[::-1] if reverse else expected, expected[-1:]):
+        states = torch.full_like(torch.stack(exact, 1), torch.nan, dtype=FP32)
+        states[:, -1 if reverse else 0] = expected[0]
+        with torch.autocast(DEVICE.type, BF16):
+            carry(problem, steps, maps, states, reverse)
+        assert relative_error(states, torch.stack(exact, 1), 1) < 1e-6
 
 
 @pytest.mark.parametrize("job", shards.JOBS)

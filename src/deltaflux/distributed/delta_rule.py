@@ -11,25 +11,32 @@ import torch
 from torch import Tensor
 
 from deltaflux.distributed import passes
-from deltaflux.distributed.maps import accumulate, apply
 from deltaflux.distributed.passes import Gradients, Passes
 from deltaflux.distributed.pieces import SHARDED, Pieces, as_one_row
 from deltaflux.distributed.shard import Shard
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem
 from deltaflux.ops.delta_rule.registration import OPERATION
-from deltaflux.ops.delta_rule.summaries import summarise, summarise_reverse
+from deltaflux.ops.delta_rule.summaries import carry, summarise, summarise_reverse
 from deltaflux.runtime.operation import Results, gradients_by_name
 
 
-def _by_piece(x: Tensor, batch: int) -> Tensor:
-    return torch.unflatten(x, 0, (batch, -1)).transpose(0, 1)
+def _by_row(x: Tensor, batch: int) -> Tensor:
+    return torch.unflatten(x, 0, (batch, -1))
 
 
-def _message(problem: Problem, x: Tensor | None, rows: int) -> Tensor:
-    """A rank with nothing to tell sends zeros."""
-    if x is not None:
-        return x.to(problem.state_dtype)
-    return problem.v.new_zeros(len(problem.v), problem.v.shape[2], rows, problem.k.shape[3], dtype=problem.state_dtype)
+def _new_message(problem: Problem, rows: int) -> Tensor:
+    batch, _, heads, _ = problem.v.shape
+    return problem.v.new_zeros(batch, 1, heads, rows, problem.k.shape[3], dtype=problem.state_dtype)
+
+
+def _gather(shard: Shard, message: Tensor) -> Tensor:
+    """[B, ranks, HV, rows, K]."""
+    return shard.gather(message[:, 0]).transpose(0, 1)
+
+
+def _between(shard: Shard) -> slice:
+    """The later ranks that the last sequence passes through."""
+    return slice(shard.after.start, shard.after.stop - 1)
 
 
 def _run(problem: Problem, saving: bool) -> tuple[Any, Sequence[Any]]:
@@ -42,49 +49,45 @@ def _forward(shard: Shard, problem: Problem, saving: bool) -> tuple[Results, Seq
     batch, _, _, values = problem.v.shape
     if not shard.crossed or not batch:
         return _run(problem, saving)
-    pieces, matrices, maps = Pieces(shard, problem, saving), [], []
-    for stretch in pieces.stretches:
-        steps, matrix = (_by_piece(x, batch) for x in summarise(pieces.part(problem, stretch)))
-        matrices.append(matrix.clone() if saving else matrix)
-        maps.append(accumulate(steps, matrix))
-    sent = shard.gather(_message(problem, maps[-1][-1] if shard.after else None, values + problem.k.shape[3]))
-    steps, others = sent[..., :values, :], sent[..., values:, :]
+    pieces = Pieces(shard, problem, saving)
+    summaries = [summarise(pieces.part(problem, stretch)) for stretch in pieces.stretches]
+    summaries = [(_by_row(steps, batch), _by_row(maps, batch)) for steps, maps in summaries]
+    message = _new_message(problem, values + problem.k.shape[3])
+    if shard.after:  # N above M, which is what becomes of the identity.
+        message.diagonal(-values, 3, 4).fill_(1)
+        carry(problem, *summaries[-1], message)
+    steps, maps = _gather(shard, message).split([values, problem.k.shape[3]], 3)
 
-    states = pieces.spread(problem, problem.initial_state, last=False)
-    if shard.before:
-        ranks = slice(shard.before.start, shard.rank)
-        first = None if problem.initial_state is None else states[:, 0]
-        states[:, 0] = apply(accumulate(steps[ranks], others[ranks])[-1], first)
-    for stretch, own in zip(pieces.stretches, maps, strict=True):
-        cut = states[:, stretch.pieces].transpose(0, 1)
-        cut[1:] = apply(own[:-1], cut[0])
-    later = others[shard.rank + 1 :][: len(shard.after)].flip(0) if saving else None
-    del maps, sent, steps, others
+    states, before = pieces.spread(problem, problem.initial_state, last=False), slice(shard.before.start, shard.rank)
+    carry(problem, steps[:, before], maps[:, before], states[:, :1])
+    for stretch, (own_steps, own_maps) in zip(pieces.stretches, summaries, strict=True):
+        carry(problem, own_steps[:, :-1], own_maps[:, :-1], states[:, stretch.pieces])
+    kept = [maps[:, _between(shard)].clone(), *(x.contiguous() for _, x in summaries)] if saving else []
 
     (o, final), saved = _run(pieces.whole(problem, states), saving)
     o = o.view(problem.v.shape).detach()  # Autograd would not let the caller change a view in place.
-    return (o, None if final is None else pieces.collect(final, last=True)), (states, later, *matrices, *saved)
+    return (o, None if final is None else pieces.collect(final, last=True)), (states, *kept, *saved)
 
 
 def _backward(shard: Shard, problem: Problem, saved: Sequence[Any], grad_o: Tensor, grad_final: Any) -> Gradients:
     batch, _, _, values = problem.v.shape
     if not shard.crossed or not batch:
         return gradients_by_name(OPERATION, problem, saved, (grad_o, grad_final))
-    (states, later, *saved), pieces, maps = saved, Pieces(shard, problem, True), []
+    (states, later_maps, *saved), pieces, summaries = saved, Pieces(shard, problem, True), []
     for stretch in pieces.stretches:
         steps = summarise_reverse(pieces.part(problem, stretch), as_one_row(grad_o[:, stretch.tokens]))
-        maps.append(accumulate(_by_piece(steps, batch).flip(0), saved.pop(0).flip(0).mT))
-    leaving = pieces.spread(problem, grad_final, last=True)
-    # Where a sequence ends, the gradient that is sent is the true one.
-    ending = leaving[:, pieces.stretches[0].pieces.stop - 1] if shard.before and grad_final is not None else None
-    sent = shard.gather(_message(problem, apply(maps[0][-1], ending) if shard.before else None, values))
+        summaries.append((_by_row(steps, batch), saved.pop(0)))
+    leaving, message = pieces.spread(problem, grad_final, last=True), _new_message(problem, values)
+    if shard.before:  # Where a sequence ends, this is its true gradient.
+        message.copy_(leaving[:, pieces.stretches[0].pieces][:, -1:])
+        carry(problem, *summaries[0], message, reverse=True)
+    steps = _gather(shard, message)
+
     if shard.after:
-        steps = sent[shard.rank + 1 : shard.after.stop].flip(0)
-        leaving[:, -1] = apply(accumulate(steps, later.mT)[-1], None)
-    for stretch, own in zip(pieces.stretches, maps, strict=True):
-        cut = leaving[:, stretch.pieces].transpose(0, 1)
-        cut[:-1] = apply(own[:-1], cut[-1]).flip(0)
-    del maps, sent
+        leaving[:, -1] = steps[:, shard.after[-1]]
+        carry(problem, steps[:, _between(shard)], later_maps, leaving[:, -1:], reverse=True)
+    for stretch, (own_steps, own_maps) in zip(pieces.stretches, summaries, strict=True):
+        carry(problem, own_steps[:, 1:], own_maps[:, 1:], leaving[:, stretch.pieces], reverse=True)
 
     whole = pieces.whole(problem, states)._replace(output_final_state=True)
     gradients = gradients_by_name(OPERATION, whole, saved, (as_one_row(grad_o), leaving.flatten(0, 1)))

@@ -13,7 +13,7 @@ from torch import Tensor
 from deltaflux.ops.delta_rule import backends, training
 from deltaflux.ops.delta_rule.problem import TENSORS, Problem, Scan
 from deltaflux.runtime import replay
-from deltaflux.runtime.devices import Gpu
+from deltaflux.runtime.devices import Gpu, describe_gpu
 
 if TYPE_CHECKING:
     from deltaflux.runtime.launch import Launch
@@ -72,13 +72,13 @@ def _reverse_by_queries(problem: Problem, grad_o: Tensor) -> Tensor:
     lengths = problem.cu_seqlens.diff().tolist()  # type: ignore[union-attr]
     pairs = zip(grad_o[0].split(lengths), queries[0].split(lengths), strict=True)
     with torch.autocast("cpu", enabled=False):
-        return torch.stack([torch.einsum("thv,thk->hvk", *pair) for pair in pairs])
+        return torch.stack([torch.einsum("thv,thk->hvk", *pair) for pair in pairs]).contiguous()
 
 
 def _reverse_by_autograd(problem: Problem, grad_o: Tensor) -> Tensor:
     zeros = grad_o.new_zeros(problem.state_shape, dtype=problem.state_dtype)
     pullback = torch.func.vjp(lambda state: backends.run_torch(problem._replace(initial_state=state))[0], zeros)[1]
-    return pullback(grad_o)[0]  # type: ignore[no-any-return]
+    return pullback(grad_o)[0].contiguous()  # type: ignore[no-any-return]
 
 
 def summarise_reverse(problem: Problem, grad_o: Tensor) -> Tensor:
@@ -93,3 +93,26 @@ def summarise_reverse(problem: Problem, grad_o: Tensor) -> Tensor:
     steps = _new_steps(problem)
     backends.launch(problem, partial(plan_reverse, problem, grad_o, steps), inputs, options, (steps,))
     return steps
+
+
+def carry(problem: Problem, steps: Tensor, maps: Tensor, states: Tensor, reverse: bool = False) -> None:
+    """Take states through maps in turn, in place: `states[:, n + 1] = states[:, n] @ maps[:, n] + steps[:, n]`.
+
+    In reverse, `states[:, n]` comes from `states[:, n + 1]` and the transposed map. All are [B, turns, HV, rows, K], of
+    dense matrices. `states` has a turn more, or a single one that each result replaces, and may have further rows, to
+    which nothing is added. The problem chooses the back end.
+    """
+    if not (turns := steps.shape[1]):
+        return
+    inputs = steps, maps, states.expand(-1, turns + 1, -1, -1, -1)
+    options = ("carry", reverse, problem.backend, steps.stride(), inputs[2].stride())
+    if replay.replay(inputs, options):
+        return
+    if _backend(problem) in ("hopper", "triton"):
+        launch = backends.kernels("portable.carry").plan(*inputs, reverse, describe_gpu(states.device))
+        return replay.run_and_record([launch], inputs, options, inputs[2:])
+    for n in range(turns)[:: -1 if reverse else 1]:
+        # Products in float32 would follow autocast and PyTorch's TF32 setting.
+        state = inputs[2][:, n + reverse].double() @ (maps[:, n].mT if reverse else maps[:, n]).double()
+        state[:, :, : steps.shape[3]] += steps[:, n]
+        inputs[2][:, n + 1 - reverse].copy_(state)
