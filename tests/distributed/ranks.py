@@ -19,12 +19,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cases import DEVICE
 from deltaflux.nn import GatedDeltaNet
 
 WORLD = 4
 _workers = []
-_groups = {}
+groups = {}
 
 
 def _join(rank, store):
@@ -33,16 +32,16 @@ def _join(rank, store):
     warnings.filterwarnings("error", module="deltaflux")
     timeout = timedelta(seconds=180)  # A hang fails, and a rank has time to compile.
     dist.init_process_group("gloo", store=dist.FileStore(store), rank=rank, world_size=WORLD, timeout=timeout)
-    _groups.update({size: dist.new_group(range(WORLD - size, WORLD), timeout) for size in (1, 2, 3, 4)})
+    groups.update({size: dist.new_group(range(WORLD - size, WORLD), timeout) for size in (1, 2, 3, 4)})
+    groups["alone"] = dist.new_subgroups(1)[0]
 
 
 def _start():
     # Imports are most of the cost, so the ranks are forks of one process that has made them and has not used the GPU.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", "numba", "torch._dynamo", "torch.distributed.fsdp", "deltaflux"])
-    if DEVICE.type == "cpu":  # Compile once, into the cache on disk.
-        for tokens in (1, 40):
-            GatedDeltaNet(16, 1, 16, 1)(torch.ones(1, tokens, 16)).sum().backward()
+    for tokens in (1, 40):  # Take the CPU's kernels from this worker, which shares their compiling with the others.
+        GatedDeltaNet(16, 1, 16, 1)(torch.ones(1, tokens, 16)).sum().backward()
     store = str(Path(tempfile.mkdtemp()) / "store")
     _workers.extend(ProcessPoolExecutor(1, context) for _ in range(WORLD))
     _finish([worker.submit(_join, rank, store) for rank, worker in enumerate(_workers)])
@@ -58,7 +57,7 @@ def _finish(futures):
 
 def _run(module, name, size, arguments):
     try:
-        getattr(import_module(module), name).__wrapped__(_groups[size], **arguments)
+        getattr(import_module(module), name).__wrapped__(groups[size], **arguments)
     except (Exception, pytest.fail.Exception) as failure:  # Not every one can be pickled.
         raise AssertionError(repr(failure)) from failure
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import as_one_process, own_tokens, summed, with_ranks
+from ranks import as_one_process, groups, own_tokens, summed, with_ranks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
@@ -75,10 +75,10 @@ def replicate(layer, group):
     return torch.nn.parallel.DistributedDataParallel(layer, process_group=group)
 
 
-def fully_shard(layer, group):
+def fully_shard(layer, group, device=DEVICE.type):
     from torch.distributed.fsdp import fully_shard
 
-    return fully_shard(layer, mesh=DeviceMesh.from_group(group, DEVICE.type))
+    return fully_shard(layer, mesh=DeviceMesh.from_group(group, device))
 
 
 def whole_of(x, group):
@@ -109,7 +109,7 @@ def test_data_parallel_wrappers(group, wrap):
 
 @with_ranks(2)
 def test_a_fully_sharded_layer_draws_its_parameters_and_makes_a_cache(group):
-    layer = fully_shard(GatedDeltaNet(8, 1, 4, 4, device="meta"), group).to_empty(device=DEVICE)
+    layer = fully_shard(GatedDeltaNet(8, 1, 4, 4, device="meta"), group, "cpu").to_empty(device="cpu")
     layer.reset_parameters()
     rates = whole_of(layer.A_log.detach(), group).exp()
     assert ((rates > 0) & (rates <= 16)).all()
@@ -138,8 +138,7 @@ def test_the_layer_raises_on_every_rank(group):
 @with_ranks(3)
 def test_the_examples_losses_do_not_depend_on_the_ranks(group):
     train = runpy.run_path(str(Path(__file__).parents[2] / "examples/train_long_context.py"))["train"]
-    alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
-    losses, expected = (train(DeviceMesh.from_group(x, "cpu"), tokens=200, steps=3) for x in (group, alone))
+    losses, expected = (train(DeviceMesh.from_group(x, "cpu"), tokens=200, steps=3) for x in (group, groups["alone"]))
     assert losses == pytest.approx(expected, rel=1e-4)
     assert losses[-1] < losses[0]
 

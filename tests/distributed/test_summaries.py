@@ -1,6 +1,7 @@
 """A stretch's affine map on each back end, and the benchmark of one rank."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from deltaflux.bench import runner
 from deltaflux.bench.accuracy import GRADIENT_TOLERANCE, relative_error
 from deltaflux.bench.inputs import Shape
 from deltaflux.bench.jobs import JOBS, shards
+from deltaflux.distributed.pieces import quickest_count
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.ops.delta_rule.summaries import carry, summarise, summarise_reverse
+from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.dispatch import why_unusable
 
 OFFSETS, HEADS, VALUES = ((0, 640, 641, 900), 2, 128) if DEVICE.type == "cuda" else ((0, 18, 19), 1, 16)
@@ -58,13 +61,20 @@ def test_carrying_keeps_float32s_accuracy(portable_backend, keys, reverse):
         assert relative_error(states, torch.stack(exact, 1), 1) < 1e-6
 
 
+def test_pieces_fill_the_gpu_and_are_never_empty():
+    pytest.importorskip("triton")
+    count = partial(quickest_count, gpu=Gpu(amd=False, processors=132))
+    assert all(60 < heads * count((1, 2**17, heads, 128)) < 600 for heads in (4, 8, 32, 48, 128))
+    assert [count((1, tokens, 8, 128)) for tokens in (0, 1, 127)] == [1, 1, 1]
+
+
 @pytest.mark.parametrize("job", shards.JOBS)
 def test_the_benchmark_checks_one_rank_and_a_plain_call(job, monkeypatch):
     problems = {"tiny": lambda *arguments: shards._inputs(Shape(2, 4, (20,), keys=32, values=24), *arguments)}
     monkeypatch.setitem(JOBS, job, JOBS[job]._replace(problems=lambda gpu: problems))
     monkeypatch.setattr(runner.timing, "eager_time", lambda call, device: len(call()))
-    dtype = BF16 if DEVICE.type == "cuda" else FP32
-    ours, compiled, plain = runner.measure(job, "tiny", dtype, DEVICE, ["auto", "compiled"], [])
+    measure = partial(runner.measure, job, "tiny", FP32, torch.device("cpu"), peers=[])
+    ours, compiled, plain = measure(["auto", "compiled"])
     assert (ours.failure, compiled.failure, plain.failure) == (None, "a sharded call is not compiled", None)
     monkeypatch.setattr(shards._Alone, "gather", lambda shard, x: x.new_zeros(shards.RANKS, *x.shape))
-    assert "is above" in next(runner.measure(job, "tiny", dtype, DEVICE, ["auto"], [])).failure
+    assert "is above" in next(measure(["auto"])).failure

@@ -13,30 +13,34 @@ from torch import Tensor
 from deltaflux.distributed.shard import Shard
 from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.problem import Problem
-from deltaflux.runtime.devices import describe_gpu
+from deltaflux.runtime.devices import Gpu, describe_gpu
 
 SHARDED = ("q", "k", "v", "g", "beta")
 
 _CHUNK = 64
 _MOST_PIECES = 32
-# Microseconds on an H100, for a chunk: of a summary's two programs a head, and of a scan with two or with one.
-_SUMMARY_COST, _SPLIT_COST, _WHOLE_COST = 1.6, 1.5, 2.45
-_PIECE_COST = 12.0
+_PIECE_COST = 8.0  # Microseconds on an H100, to compose the maps of up to eight heads twice.
+
+
+def quickest_count(shape: tuple[int, ...], gpu: Gpu) -> int:
+    """Of pieces, for v of this shape. A summary or a narrow scan has two programs for a head, and a wide scan one."""
+    from deltaflux.ops.delta_rule.hopper.schedule import NARROW, WIDE, WIDE_SUMMARY
+
+    batch, tokens, heads, values = shape
+    share = batch * heads * -(-values // 128) / gpu.processors
+
+    def time(count: int) -> float:
+        double, single = math.ceil(2 * count * share), math.ceil(count * share)  # Waves.
+        cost = double * WIDE_SUMMARY.cost + min(double * NARROW.cost, single * WIDE.cost)
+        return tokens / _CHUNK / count * cost + count * _PIECE_COST * max(16 * share, 1)
+
+    return min(range(1, max(min(tokens // _CHUNK, _MOST_PIECES), 1) + 1), key=time)
 
 
 def count_pieces(problem: Problem, tokens: int) -> int:
-    """The number that takes a stretch the least time."""
     if not problem.v.is_cuda or backends.choose(problem) == "torch":
         return 1
-    batch, _, heads, values = problem.v.shape
-    share, chunks = batch * heads * -(-values // 128) / describe_gpu(problem.v.device).processors, tokens // _CHUNK
-
-    def time(count: int) -> float:
-        split, whole = math.ceil(2 * count * share), math.ceil(count * share)
-        cost = split * _SUMMARY_COST + min(split * _SPLIT_COST, whole * _WHOLE_COST)
-        return chunks / count * cost + count * _PIECE_COST
-
-    return min(range(1, _MOST_PIECES + 1), key=time)
+    return quickest_count((len(problem.v), tokens, *problem.v.shape[2:]), describe_gpu(problem.v.device))
 
 
 class Stretch(NamedTuple):
