@@ -14,21 +14,26 @@ from functools import wraps
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from deltaflux.nn import GatedDeltaNet
+from workers import _compile_once
 
 WORLD = 4
 _workers = []
 groups = {}
+_fixtures = []
 
 
 def _join(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    _fixtures.append(_compile_once.__wrapped__(SimpleNamespace(getbasetemp=lambda: Path(store))))
+    next(_fixtures[0])  # The ranks take turns at a kernel, as pytest's workers do.
     warnings.filterwarnings("error", module="deltaflux")
     timeout = timedelta(seconds=180)  # A hang fails, and a rank has time to compile.
     dist.init_process_group("gloo", store=dist.FileStore(store), rank=rank, world_size=WORLD, timeout=timeout)
@@ -39,7 +44,9 @@ def _join(rank, store):
 def _start():
     # Imports are most of the cost, so the ranks are forks of one process that has made them and has not used the GPU.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "numba", "torch._dynamo", "torch.distributed.fsdp", "deltaflux"])
+    context.set_forkserver_preload(
+        ["pytest", "numba", "triton", "torch._dynamo", "torch.distributed.fsdp", "deltaflux"]
+    )
     for tokens in (1, 40):  # Take the CPU's kernels from this worker, which shares their compiling with the others.
         GatedDeltaNet(16, 1, 16, 1)(torch.ones(1, tokens, 16)).sum().backward()
     store = str(Path(tempfile.mkdtemp()) / "store")
