@@ -91,8 +91,7 @@ def run_torch(problem: Problem) -> tuple[Tensor, Tensor | None]:
     check_index_values(problem)
     if not problem.in_place:
         return generic.chunk_forward(problem)
-    chunked = problem.chunked or problem.batch_invariant
-    return generic_prefill.prefill(problem) if chunked else generic_decode.decode(problem), None
+    return generic_prefill.prefill(problem) if problem.chunked else generic_decode.decode(problem), None
 
 
 def plan(problem: Problem, backend: str, outputs: Results, gpu: Gpu, every: bool) -> list["Launch"]:

@@ -79,7 +79,7 @@ def _sizes(problem: Problem) -> tuple[int, int]:
     """
     tokens, longest = problem.v.shape[1], _FLOAT32_CHUNK if problem.v.dtype == torch.float32 else _CHUNK
     if problem.batch_invariant:
-        return 1 if problem.form == "decode" else longest, 1
+        return longest, 1
     if problem.cu_seqlens is None:
         return min(longest, tokens), _GROUP
     # Each packed sequence fills a whole number of chunks, so many short ones get short chunks. All divide 64.
