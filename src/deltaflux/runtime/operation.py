@@ -18,6 +18,11 @@ Fields = tuple[Any, ...]
 Results = Sequence[Tensor | None]
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_TRANSFORMS = (
+    torch._C.DispatchKeySet(torch.DispatchKey.FuncTorchDynamicLayerFrontMode)
+    .add(torch._C.DispatchKey.FuncTorchDynamicLayerBackMode)
+    .add(torch._C.DispatchKey.FuncTorchGradWrapper)
+)
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,12 @@ def _recompute(operation: Operation, fields: Fields, gradients: Results) -> list
         )
         return [x for x, gradient in zip(results, gradients, strict=True) if x is not None and gradient is not None]
 
-    pullback: Any = torch.func.vjp(forward, *filter(_differentiable, fields))[1]
-    return [x.clone(memory_format=torch.contiguous_format) for x in pullback([x for x in gradients if x is not None])]
+    # A dispatch mode, such as PyTorch's FLOP counter, calls an operator with `torch.func` switched off.
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded - _TRANSFORMS):
+        pullback: Any = torch.func.vjp(forward, *filter(_differentiable, fields))[1]
+        computed = pullback([x for x in gradients if x is not None])
+    return [x.clone(memory_format=torch.contiguous_format) for x in computed]
 
 
 def _backward(operation: Operation, fields: Fields, saved: Sequence[Tensor], gradients: Results) -> Sequence[Tensor]:
