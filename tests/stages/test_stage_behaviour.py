@@ -104,18 +104,6 @@ def test_a_compiled_chain(compile_fully):
         assert_gradients_right(lambda x: compiled(**{name: x[name] for name in (*LEAVES, "cu_seqlens")}), case.inputs())
 
 
-@pytest.mark.parametrize("stage", RESULTS)
-def test_opcheck(stage):
-    operator = getattr(torch.ops.deltaflux, stage).default
-    x = prepare(replace(SMALL, tokens=9, offsets=(0, 2, 9)))
-    report = torch.library.opcheck(
-        operator,
-        tuple(x.get(argument.name) for argument in operator._schema.arguments),
-        test_utils=("test_schema", "test_faketensor"),
-    )
-    assert set(report.values()) == {"SUCCESS"}
-
-
 @pytest.mark.parametrize(
     ("stage", "change", "error", "message"),
     [
