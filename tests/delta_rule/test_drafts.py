@@ -10,6 +10,8 @@ import torch
 from cases import BF16, DEVICE, FP16, FP32, FP64, PER_TOKEN, TOLERANCE, Case, assert_same_bits, decode_inputs, to, zeros
 from deltaflux import DecodeCache, Drafts, Slots, commit_drafts, decode_gated_delta_rule, reference
 from deltaflux.bench.accuracy import relative_error
+from deltaflux.bench.inputs import Shape, make_decode_inputs
+from deltaflux.bench.jobs import JOBS
 from deltaflux.ops.delta_rule.log import PERIOD
 from drafting import TREES, backend, exact_steps, indices, offsets_of  # noqa: F401
 
@@ -298,6 +300,13 @@ def test_autograd_learns_that_the_state_changed(backend):
     server.assert_states()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("name", ["deferred", "verify", "verify-steps", "speculate"])
+def test_benchmarks_time_a_right_result(name):
+    inputs = make_decode_inputs(Shape(1, 2, (1 if name == "deferred" else 4,) * 18, 16, 8), "pool", FP32, "cpu")
+    error_of = JOBS[name].checker(inputs)
+    assert error_of(JOBS[name].bind(decode_gated_delta_rule, inputs)()) <= TOLERANCE[FP32]
 
 
 TABLE = zeros(2, 3, dtype=torch.int64)
