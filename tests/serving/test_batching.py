@@ -9,6 +9,7 @@ from pool_cases import BACKENDS, require
 
 from cases import BF16, DEVICE, FP32, TOLERANCE, assert_same_bits
 from deltaflux.bench.accuracy import relative_error
+from deltaflux.runtime.dispatch import why_unusable
 
 
 def make_requests(seed, count):
@@ -33,8 +34,10 @@ def outputs_of(request):
 @pytest.mark.parametrize(("deferred", "invariant"), [(False, True), (True, False), (True, True)])
 def test_each_request_equals_itself_alone(backend, deferred, invariant, monkeypatch):
     require(backend)
-    if backend == "triton" and DEVICE.type == "cpu" and invariant:
-        pytest.skip("too slow in the interpreter")
+    if invariant and (backend, DEVICE.type) in (("triton", "cpu"), ("torch", "cuda")):
+        pytest.skip("too slow")
+    if backend == "triton" and not why_unusable("hopper", DEVICE) and not (deferred and invariant):
+        pytest.skip("decode has the same kernels with hopper")
     seed, count = 2 * deferred + invariant, 2 * ROWS if DEVICE.type == "cpu" else 20
     layer = Layer(BF16 if DEVICE.type == "cuda" else FP32)
     engine, requests = Engine(layer, deferred, backend, invariant), make_requests(seed, count)

@@ -12,6 +12,8 @@ from cases import BF16, DEVICE, FP16, FP32, PER_TOKEN, Case, assert_right, asser
 from deltaflux import chunk_gated_delta_rule, decode_gated_delta_rule, recurrent_gated_delta_rule
 from deltaflux.bench.inputs import Shape, make_inputs
 
+pytestmark = pytest.mark.usefixtures("_compile_only_what_runs")
+
 # Three heads of 40 columns leave tails in vector loops, and split unevenly between threads.
 CASE = Case(heads=3, keys=32, values=40, raw=True, state_v_first=True)
 

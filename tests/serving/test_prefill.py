@@ -16,6 +16,8 @@ from deltaflux import (
 )
 from deltaflux.bench.accuracy import result_error
 
+pytestmark = pytest.mark.usefixtures("_compile_only_what_runs")
+
 PACKED = Case(tokens=100, offsets=(2, 3, 68, 68, 90), raw=True, state_v_first=True)
 DENSE = Case(tokens=20, batch=4)
 LONG = Case(tokens=340, offsets=(0, 200, 212, 340))

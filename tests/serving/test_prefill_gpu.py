@@ -16,7 +16,7 @@ from deltaflux.bench.inputs import Shape, exact_result, make_inputs
 from deltaflux.bench.timing import memory
 from large import large
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_compile_only_what_runs")]
 
 
 @pytest.fixture(params=[name for name in BACKENDS if name != "cpu"])
