@@ -30,7 +30,7 @@ def backend(variant, monkeypatch):
     if name == "hopper":
         module = backends.kernels("hopper.schedule")
 
-        def schedule_for(problem, gpu, reverse, every):
+        def schedule_for(problem, scan, gpu, every):
             wide, total = module.widest(problem) == module.WIDE, problem.v.shape[0] * problem.v.shape[1]
             if variant == "hopper-wide" and not wide:
                 pytest.skip("the wide configuration is not used for these inputs")

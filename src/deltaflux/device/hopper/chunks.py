@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from deltaflux.device.hopper.compat import reinterpret
+from deltaflux.device.hopper.layouts import SHARED_ROW
 from deltaflux.runtime.launch import with_aligned_rows
 
 CHUNK = gl.constexpr(64)
@@ -69,13 +70,14 @@ def clear_rows(tile: gl.shared_memory_descriptor, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def clear_slot(ring: gl.shared_memory_descriptor, step: gl.tensor, row: gl.tensor) -> None:
-    """Zero one row of a step's tile, with one warp. Swizzling keeps the 64 columns of each panel within their row."""
+def clear_slot(ring: gl.shared_memory_descriptor, step: gl.tensor, band: gl.tensor, ROWS: gl.constexpr) -> None:
+    """Zero one band of ROWS rows in a step's tile, with one warp. Swizzling keeps a panel's 64 columns in their row."""
     PANELS: gl.constexpr = ring.shape[2] // 64
-    rows = reinterpret(ring, ring.dtype, [ring.shape[0] * PANELS * CHUNK, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    zeros = gl.zeros([64], ring.dtype, gl.BlockedLayout([2], [32], [1], [0]))
+    BANDS: gl.constexpr = CHUNK // ROWS
+    bands = reinterpret(ring, ring.dtype, [ring.shape[0] * PANELS * BANDS, 64 * ROWS], SHARED_ROW)
+    zeros = gl.zeros([64 * ROWS], ring.dtype, gl.BlockedLayout([2 * ROWS], [32], [1], [0]))
     for panel in gl.static_range(PANELS):
-        rows.index((step % ring.shape[0] * PANELS + panel) * CHUNK + row).store(zeros)
+        bands.index((step % ring.shape[0] * PANELS + panel) * BANDS + band).store(zeros)
 
 
 @gluon.jit

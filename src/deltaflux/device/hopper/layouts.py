@@ -20,6 +20,7 @@ PANEL = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
 
 SHARED_TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+SHARED_ROW = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Ordered so that a thread reads its COLUMNS entries four at a time.
 SHARED_VECTOR = gl.constexpr(gl.SharedLinearLayout([[1], [8], [2], [4], [16], [32]]))
 

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from deltaflux.device.hopper.chunks import CHUNK
-from deltaflux.device.hopper.layouts import SHARED_TILE, SHARED_VECTOR
+from deltaflux.device.hopper.layouts import SHARED_ROW, SHARED_TILE, SHARED_VECTOR
 from deltaflux.device.hopper.rings import make_ring
 
 
@@ -75,7 +75,7 @@ def allocate_buffers(
         gl.allocate_shared_memory(dtype, [DEPTHS[2], CHUNK, CHUNK], SHARED_TILE),
         gl.allocate_shared_memory(dtype, [DEPTHS[2], CHUNK, CHUNK], SHARED_TILE),
         Vectors(*vectors),
-        gl.allocate_shared_memory(gl.float32, [2, 128], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [2, 128], SHARED_ROW),
         make_ring(STAGES, 2),
         make_ring(1, 1),
         make_ring(STAGES, 2),

@@ -7,7 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
 from deltaflux.device.hopper.layouts import accumulator
-from deltaflux.device.pools import Checkpoint, next_checkpoint, slot_pointers
+from deltaflux.device.hopper.prefetch import Stretch
+from deltaflux.device.pools import Checkpoint, next_checkpoint, slot_pointers, stride_unit
 from deltaflux.device.states import bfloat16_parts, state_pointers
 
 
@@ -39,6 +40,16 @@ class Ends(NamedTuple):
     head: gl.tensor
     pieces: Pieces
     stops: Stops
+
+
+@gluon.jit
+def state_share(
+    states: gl.tensor, stride: gl.tensor, slot: gl.tensor, program: gl.tensor, SIZE: gl.constexpr, PARTS: gl.constexpr
+) -> Stretch:
+    """A program's share of a slot's bytes, for prefetching. It is counted within the slot, of which -1 has none."""
+    SHARE: gl.constexpr = SIZE // PARTS // 8 * 8
+    start = states + slot * stride * stride_unit(SIZE) + program // PARTS * SIZE + program % PARTS * SHARE
+    return Stretch(start, gl.where(slot < 0, 0, SHARE * states.dtype.element_ty.primitive_bitwidth // 8))
 
 
 @gluon.jit

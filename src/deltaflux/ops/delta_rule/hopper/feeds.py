@@ -1,4 +1,4 @@
-"""The two small roles that feed the others: one moves tiles, and one turns the gates into vectors."""
+"""The small roles that feed the others: they move tiles, turn the gates into vectors, and prefetch states."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,6 +9,7 @@ from deltaflux.device.hopper.chunks import CHUNK, Span, chunk_box, chunk_of, cle
 from deltaflux.device.hopper.compat import tma_load, tma_store
 from deltaflux.device.hopper.flags import await_stores, raise_flags
 from deltaflux.device.hopper.layouts import running_sum
+from deltaflux.device.hopper.prefetch import Stretch, prefetch
 from deltaflux.device.hopper.rings import await_step, slot
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
 
@@ -91,12 +92,14 @@ def copy_role(
 def _clear_short_chunk(buffers: Buffers, step: gl.tensor, count: gl.tensor, REVERSE: gl.constexpr) -> None:
     """The rows from `count` on belong to another sequence, and may hold NaN."""
     await_step(buffers.loaded, step)
-    for row in range(count, CHUNK):
-        clear_slot(buffers.k, step, row)
-        if REVERSE:  # Going forward, a stray row of q spoils only its own output, which is never stored.
-            clear_slot(buffers.q, step, row)
-        for i in gl.static_range(len(buffers.v)):
-            clear_slot(buffers.v[i], step, row)
+    # Going forward, a stray row of q spoils only its own output, which is never stored.
+    rings = buffers.v + ((buffers.k, buffers.q) if REVERSE else (buffers.k,))
+    for row in range(count, gl.cdiv(count, 4) * 4):
+        for i in gl.static_range(len(rings)):
+            clear_slot(rings[i], step, row, 1)
+    for band in range(gl.cdiv(count, 4), CHUNK // 4):
+        for i in gl.static_range(len(rings)):
+            clear_slot(rings[i], step, band, 4)
     fence_async_shared()
     mbarrier.arrive(buffers.cleared.index(0))
 
@@ -125,3 +128,13 @@ def gate_role(
         mbarrier.arrive(slot(buffers.loaded, step))
         if chunk_of(step, length, REVERSE) == length // CHUNK:
             _clear_short_chunk(buffers, step, length % CHUNK, REVERSE)
+
+
+@gluon.jit
+def prefetch_role(buffers: Buffers, length: gl.tensor, own: Stretch, following: Stretch) -> None:
+    """A short sequence moves little but its states. So while it computes, a later program's state is on its way."""
+    if own.start is not None:
+        prefetch(own)
+        if (length > 0) & (length <= buffers.k.shape[0] * CHUNK):
+            await_step(buffers.loaded, length * 0)
+            prefetch(following)

@@ -21,19 +21,20 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from deltaflux.device.gates import head_gates
 from deltaflux.device.hopper.chunks import Span
 from deltaflux.device.hopper.flags import lower_flags
+from deltaflux.device.hopper.prefetch import Stretch
 from deltaflux.device.pools import find_route
 from deltaflux.device.segments import STEP, cuts_of, piece_bounds, sequence_of
 from deltaflux.device.sequences import first_block
 from deltaflux.device.states import saved_slot
 from deltaflux.ops.delta_rule.hopper.buffers import allocate_buffers
-from deltaflux.ops.delta_rule.hopper.ends import Ends, Pieces, Stops
-from deltaflux.ops.delta_rule.hopper.feeds import copy_role, gate_role
+from deltaflux.ops.delta_rule.hopper.ends import Ends, Pieces, Stops, state_share
+from deltaflux.ops.delta_rule.hopper.feeds import copy_role, gate_role, prefetch_role
 from deltaflux.ops.delta_rule.hopper.scan import Outputs, scan_role
 from deltaflux.ops.delta_rule.hopper.steps import Saving
 from deltaflux.ops.delta_rule.hopper.tiles import tile_role
 from deltaflux.ops.delta_rule.kernel_arguments import POOL_VARYING, VARYING
 
-_COUNTS = ("edges", "sequences", "waits", "by_cut", "narrow", "shortest", "ordered", "cuts", "spacing", "longest")
+_COUNTS = ("edges", "sequences", "processors", "waits", "by_cut", "narrow", "shortest", "ordered", "cuts", "spacing", "longest")
 
 
 @gluon.jit(do_not_specialize=(*_COUNTS, *POOL_VARYING, *VARYING))
@@ -68,6 +69,7 @@ def hopper_chunk_scan(
     flags: gl.tensor,
     edges: gl.int32,
     sequences: gl.int32,
+    processors: gl.int32,
     waits: gl.int32,
     by_cut: gl.int32,
     narrow: gl.int32,
@@ -118,25 +120,36 @@ def hopper_chunk_scan(
     BOUNDED: gl.constexpr = L2NORM and BETA_RANGE > 0 and A_log is not None  # Then no entry of T exceeds 2.
     if waits:
         gdc_wait()
-    unit, column = gl.program_id(0) // PARTS // heads, gl.program_id(0) % PARTS * COLUMNS
-    head, sequence = gl.program_id(0) // PARTS % heads, unit
+    slots, programs = (reads, read_stride, writes, write_stride, fresh, padding, pool_size), heads * PARTS
+    unit, program = gl.program_id(0) // programs, gl.program_id(0) % programs
+    head, column, sequence = program // PARTS, program % PARTS * COLUMNS, unit
+    # The program that starts a wave later, or else the last.
+    later = gl.minimum(gl.program_id(0) + processors, gl.num_programs(0) - 1)
+    later_sequence = gl.minimum(later // programs, sequences - 1)
     if by_cut:
         sequence = sequence_of(cu_seqlens, unit + 1, spacing, sequences, tokens)
     elif not SUMMARY:  # noqa: SIM102
         if ordered:
             sequence = gl.load(order + unit, volatile=True)
+            later_sequence = gl.load(order + later_sequence, volatile=True)
     own = cuts_of(cu_seqlens, sequence, tokens, spacing, longest)
+    buffers = allocate_buffers(k.dtype, k.block_type.shape[3], DEPTHS, SCANS, states is not None)
+    fence_async_shared()
     rank, opens = unit + 1 - own.first, by_cut == 0
     piece = gl.where(opens, own.count if REVERSE else 0, rank + (1 if SUMMARY or not REVERSE else 0))
-    route = find_route((reads, read_stride, writes, write_stride, fresh, padding, pool_size), sequence)
+    route = find_route(slots, sequence)
     assigned = SUMMARY or ((unit < narrow) & (own.span[2] > shortest)) == (SCANS == 1)
     if gl.where(opens, assigned, (rank >= 0) & (rank < own.count - SUMMARY)) & ~route.padding:
+        current, following = Stretch(None, None), Stretch(None, None)
+        if initial_state is not None:
+            slot = gl.where(opens & (gl.program_id(0) < processors), route.source, -1)
+            current = state_share(initial_state, state_stride, slot, program, K * V, PARTS)
+            slot = gl.where(opens & (later == gl.program_id(0) + processors), find_route(slots, later_sequence).source, -1)
+            following = state_share(initial_state, state_stride, slot, later % programs, K * V, PARTS)
         first, end = piece_bounds(own, piece)
         batch, start, length = own.span[0], own.span[1] + first, end - first
         g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
         gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
-        buffers = allocate_buffers(k.dtype, k.block_type.shape[3], DEPTHS, SCANS, states is not None)
-        fence_async_shared()
 
         # The piece lies between cuts `before` and `before + 1`, counted from 0.
         span, before, closes = Span(batch, start, length), own.first + piece - 2, piece == (0 if REVERSE else own.count)
@@ -165,7 +178,9 @@ def hopper_chunk_scan(
                 else (copy_role, (buffers, q, k, v, o_chunks, span, key_head, head, column, own_flags, stride, REVERSE))
                 if i == SCANS + TILES
                 else (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE, REVERSE))
-                for i in (0, 1, 2, 3, 4, 5)[: SCANS + TILES + 2]
+                if i == SCANS + TILES + 1
+                else (prefetch_role, (buffers, length, current, following))
+                for i in (0, 1, 2, 3, 4, 5, 6)[: SCANS + TILES + 3]
             ],
             WARPS,
             REGISTERS,

@@ -1,9 +1,12 @@
-"""Sort packed sequences by length, so that the scan starts the longest first."""
+"""Sort packed sequences by length, so that the scan starts the longest first.
+
+The scan starts only when this kernel has ended, so its pairs of programs find every SM free.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from deltaflux.runtime.launch import Launch
 
@@ -20,7 +23,6 @@ def _lengths(cu_seqlens: tl.tensor, sequence: tl.tensor, sequences: tl.tensor) -
 @triton.jit(do_not_specialize=("cu_seqlens", "sequences"))
 def hopper_order(cu_seqlens: tl.tensor, order: tl.tensor, sequences: tl.int32) -> None:
     """A sequence's place is the number that go before it. Whatever the offsets hold, that is a permutation."""
-    gdc_launch_dependents()
     sequence = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     length, ahead = _lengths(cu_seqlens, sequence, sequences)[:, None], tl.zeros([_BLOCK, _OTHERS], tl.int32)
     for first in range(0, sequences, _OTHERS):

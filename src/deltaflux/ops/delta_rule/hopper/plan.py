@@ -32,7 +32,7 @@ class Workspace(NamedTuple):
 
 
 def _launch(
-    problem: Problem, scan: Scan, chosen: Schedule, workspace: Workspace, config: Config, units: int, by_cut: bool
+    problem: Problem, scan: Scan, gpu: Gpu, chosen: Schedule, workspace: Workspace, config: Config, units: int, by_cut: bool
 ) -> Launch:
     """A summary has no order. The first launch of a call waits for what was there before, unless that is the guard."""
     (_, _, heads, values), keys, summary = problem.v.shape, problem.k.shape[3], workspace.order is None
@@ -48,36 +48,37 @@ def _launch(
     parts = slices(values, config) + (0 if workspace.maps is None else slices(keys, config))
     first = summary or not (chosen.cuts or (config == WIDE and chosen.narrow))
     waits = first and (chosen.ordered or scan.reverse or problem.cu_seqlens is None or (summary and not by_cut))
-    counts = (scan.edges, problem.sequences, int(waits), int(by_cut), *map(int, chosen))
+    counts = (scan.edges, problem.sequences, gpu.processors, int(waits), int(by_cut), *map(int, chosen))
     stages = config.depths if states is None else config.saving_depths
-    warps = (*[4] * len(config.registers), 1, 1)
+    mixed = chosen.cuts or 0 < chosen.narrow < problem.sequences
+    warps = (*[4] * len(config.registers), 1, 1, 1)
     return Launch(
         hopper_chunk_scan,
         programs=units * heads * parts,
         arguments=(*descriptors, *tensors, *counts, *gate_arguments(problem)),
-        constants=(*shared_constants(problem), *config[:2], warps, stages, (*config.registers, 32, 32), scan.reverse),
+        constants=(*shared_constants(problem), *config[:2], warps, stages, (*config.registers, 32, 32, 32), scan.reverse),
         warps=4,
         dependent=True,
-        paired=bool(scan.reverse or chosen.cuts or 0 < chosen.narrow < problem.sequences),
+        paired=bool(scan.reverse or (mixed and (summary or not by_cut))),
     )
 
 
 def plan_scan(
     problem: Problem, scan: Scan, gpu: Gpu, every: bool, maps: Tensor | None = None, flags: Tensor | None = None
 ) -> list[Launch]:
-    """A forward scan that cuts fills `maps`, or its own; a reverse one reads them."""
-    chosen = schedule.schedule_for(problem, gpu, scan.reverse, every)
+    """A forward scan that cuts fills `maps`, or its own if there are none; a reverse one reads them."""
+    chosen = schedule.schedule_for(problem, scan, gpu, every)
     (_, _, heads, values), keys, offsets = problem.v.shape, problem.k.shape[3], problem.cu_seqlens
     carried = problem.v.new_empty(chosen.cuts, heads, values, keys, dtype=torch.float32)
     places = problem.v.new_empty(problem.sequences * chosen.ordered, dtype=torch.int32)
     scratch: tuple[Tensor, ...] = (carried, places)
-    launch, workspace = partial(_launch, problem, scan, chosen), Workspace(carried, None, places, flags)
+    launch, workspace = partial(_launch, problem, scan, gpu, chosen), Workspace(carried, None, places, flags)
 
     launches = [] if scan.reverse else plan_guard(problem, scan.o, overlap=True)
     if offsets is not None and chosen.ordered:
         launches.append(order.plan(offsets, places, after_guard=not scan.reverse))
     if chosen.cuts:
-        if maps is None:
+        if maps is None or not len(maps):
             maps = new_maps(problem, chosen.cuts)
             scratch += (maps,)
         config, wanted = (NARROW, None) if scan.reverse else (summarising(problem), maps)
@@ -87,8 +88,8 @@ def plan_scan(
     if widest(problem) == WIDE and (chosen.narrow < problem.sequences or chosen.shortest >= 0):
         launches.append(launch(workspace, WIDE, problem.sequences, False))
     if maps is not None and chosen.cuts:
-        launches.append(compose.plan(problem, carried, maps, chosen.spacing, chosen.longest, scan.reverse))
-        launches.append(launch(workspace, NARROW, chosen.cuts, True))
+        launches.append(compose.plan(problem, carried, maps, chosen.spacing, chosen.longest, scan.reverse, gpu))
+        launches.append(launch(workspace, schedule.after_cuts(problem, gpu, chosen.cuts), chosen.cuts, True))
     return [*launches[:-1], launches[-1]._replace(scratch=scratch)]
 
 
@@ -96,7 +97,7 @@ def plan_summary(problem: Problem, scan: Scan, maps: Tensor | None, gpu: Gpu) ->
     """Fill `scan.final_state` [N, HV, V, K] with each sequence's N, and `maps` with its M."""
     assert scan.final_state is not None
     config = NARROW if maps is None else summarising(problem)
-    return [_launch(problem, scan, Schedule(0), Workspace(scan.final_state, maps), config, problem.sequences, False)]
+    return [_launch(problem, scan, gpu, Schedule(0), Workspace(scan.final_state, maps), config, problem.sequences, False)]
 
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu, every: bool = False) -> list[Launch]:

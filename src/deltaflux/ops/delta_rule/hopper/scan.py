@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from deltaflux.device.hopper.chunks import CHUNK, Span, chunk_of, store_rows
 from deltaflux.device.hopper.compat import barrier
 from deltaflux.device.hopper.flags import await_stores
-from deltaflux.device.hopper.rings import slot
+from deltaflux.device.hopper.rings import await_step, slot
 from deltaflux.device.hopper.scheduling import varying
 from deltaflux.device.pools import next_checkpoint
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
@@ -45,6 +45,9 @@ def scan_role(
     COLUMNS: gl.constexpr = 64 * len(buffers.v)
     IDENTITY: gl.constexpr = (V + COLUMNS - 1) // COLUMNS * COLUMNS if SUMMARY else None  # The map's first column.
     column += 64 * PART
+    if ends.initial_state is not None:
+        # The state's loads would hold up those of the gates, so they wait while it is being prefetched.
+        await_step(buffers.loaded, gl.where(span.length > 0, 0, -1))
     state = enter(ends, column, buffers.k.shape[2], IDENTITY, K, V, V_FIRST)
     if ends.stops.states is not None:
         stop = next_checkpoint(ends.stops.wanted, ends.stops.sequence, 0, ends.stops.first)

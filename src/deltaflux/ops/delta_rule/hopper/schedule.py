@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from deltaflux.device.segments import STEP
-from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.ops.delta_rule.problem import Problem, Scan
 from deltaflux.runtime.devices import Gpu
 
 
@@ -22,14 +22,15 @@ class Config(NamedTuple):
     cost: float  # Costs are microseconds on an H100, here for a chunk.
 
 
-NARROW = Config(1, 2, (136, 136), (4, 4, 3), (4, 4, 2), cost=1.5)
+NARROW = Config(1, 2, (136, 136), (4, 3, 4), (4, 3, 3), cost=1.5)
 WIDE = Config(2, 1, (176, 128), (4, 3, 2), (3, 3, 2), cost=2.35)
-WIDE_SUMMARY = Config(2, 2, (144, 80, 80), (6, 4, 4), (6, 4, 4), cost=1.6)
+WIDE_SUMMARY = Config(2, 2, (144, 80, 80), (4, 4, 4), (4, 4, 4), cost=1.55)
 _START_COST = 7.0  # Of a program.
-_CUT_COST = 12.0
+_CUT_COST = 4.0
+_LONG = 250.0  # From this time on, a few idle launches cost 2% at most.
 _COMPOSE_COST = 1.5  # For each cut of a sequence.
 _SORT_COST = 4.0
-_GRADIENT_COST = 7.0  # The gradient kernel's, for a chunk. It takes the SMs that the reverse scan leaves.
+_GRADIENT_COST = 7.0  # The gradient kernel's, for a chunk of 128 value columns.
 _LEAST_SPACING = STEP.value + 1
 NEVER = 2**31 - 1
 
@@ -60,70 +61,105 @@ def slices(columns: int, config: Config) -> int:
     return -(-columns // (64 * config.scans))
 
 
+def _summary_programs(problem: Problem) -> int:
+    """For one piece."""
+    config = summarising(problem)
+    return problem.v.shape[2] * (slices(problem.v.shape[3], config) + slices(problem.k.shape[3], config))
+
+
+def _room(problem: Problem, gpu: Gpu, config: Config) -> int:
+    """The sequences, or pieces, that fit in one wave."""
+    return gpu.processors // (problem.v.shape[2] * slices(problem.v.shape[3], config))
+
+
 def cut_limit(problem: Problem, gpu: Gpu) -> int:
-    """As many as let the pieces, and then their summaries, run at once. One cut alone gains nothing."""
-    (_, _, heads, values), config = problem.v.shape, summarising(problem)
-    programs = max(slices(values, NARROW), slices(values, config) + slices(problem.k.shape[3], config))
-    cuts = gpu.processors // (heads * programs)
+    """As many as let narrow pieces, and their summaries, run in one wave. One cut alone gains nothing."""
+    cuts = min(_room(problem, gpu, NARROW), gpu.processors // _summary_programs(problem))
     return cuts if cuts > 1 and not problem.batch_invariant else 0
 
 
+def after_cuts(problem: Problem, gpu: Gpu, cuts: int) -> Config:
+    """For the pieces that start at a cut."""
+    return NARROW if cuts <= _room(problem, gpu, NARROW) else widest(problem)
+
+
+def _work(problem: Problem, reverse: bool) -> float:
+    """The time on one SM for a chunk of every head. The gradient kernel takes the SMs that the reverse scan leaves."""
+    (_, _, heads, values), config = problem.v.shape, widest(problem)
+    return heads * (slices(values, config) * config.cost + reverse * values / 128 * _GRADIENT_COST)
+
+
+def _reverse_cut_limit(problem: Problem, gpu: Gpu) -> int:
+    """It cuts where the forward scan did, whose maps it needs, and only if the gradient kernel cannot fill the GPU."""
+    return cut_limit(problem, gpu) if _work(problem, True) < gpu.processors * NARROW.cost else 0
+
+
 def most_cuts(problem: Problem, gpu: Gpu) -> int:
-    """A bound with no branch on the length, which may be symbolic."""
+    """A bound on the maps that training keeps, with no branch on the length, which may be symbolic."""
     tokens = problem.v.shape[0] * problem.v.shape[1]
-    return torch.sym_min(cut_limit(problem, gpu), tokens // _LEAST_SPACING + 2)  # type: ignore[return-value]
+    return torch.sym_min(_reverse_cut_limit(problem, gpu), tokens // _LEAST_SPACING + 2)  # type: ignore[return-value]
 
 
 def _time(tokens: float, cost: float) -> float:
     return math.ceil(tokens / 64) * cost + _START_COST
 
 
-def _share_out(problem: Problem, gpu: Gpu) -> tuple[float, int]:
-    """The time if all sequences are equally long and whole, and how many of them should run narrow."""
+def _share_out(problem: Problem, gpu: Gpu) -> int:
+    """How many sequences should run narrow, if all are equally long and whole."""
     (batch, tokens, heads, values), count, config = problem.v.shape, problem.sequences, widest(problem)
     times = [_time(batch * tokens / count, x.cost) for x in (NARROW, config)]
     narrow, wide = (heads * slices(values, x) / gpu.processors for x in (NARROW, config))  # Waves for a sequence.
     rest = count - math.floor((math.ceil(count * wide) - 1) / wide)  # Those that do not fit the full waves.
     choices = [count] if config == NARROW else [count, rest, 0]
-    return min((math.ceil(n * narrow) * times[0] + math.ceil((count - n) * wide) * times[1], n) for n in choices)
+    return min(
+        choices,
+        key=lambda n: math.ceil(n * narrow) * times[0] + math.ceil((count - n) * wide) * times[1] + (0 < n < count) * _SORT_COST,
+    )
 
 
-def _cut(problem: Problem, cuts: int) -> tuple[float, int]:
+def _cut(problem: Problem, gpu: Gpu, cuts: int) -> tuple[float, int]:
     """The time with this many cuts, and their spacing."""
     total = problem.v.shape[0] * problem.v.shape[1]
     piece = STEP.value * -(-total // (STEP.value * (cuts + 1)))
-    time = _time(piece, NARROW.cost + summarising(problem).cost) + _CUT_COST
-    return time + (cuts - 1) * _COMPOSE_COST / problem.sequences, max(total // (cuts + 1) + 1, _LEAST_SPACING)
+    waves = -(-cuts * _summary_programs(problem) // gpu.processors)
+    time = waves * _time(piece, summarising(problem).cost) + _time(piece, after_cuts(problem, gpu, cuts).cost)
+    time += _CUT_COST + (cuts - 1) * _COMPOSE_COST / problem.sequences
+    return time, max(total // (cuts + 1) + 1, _LEAST_SPACING)
 
 
-def choose_schedule(problem: Problem, gpu: Gpu, reverse: bool) -> Schedule:
-    """The reverse scan cuts where the forward one did, or not at all."""
-    (batch, tokens, heads, values), count, config = problem.v.shape, problem.sequences, widest(problem)
-    ragged, total = problem.cu_seqlens is not None and count > 1, batch * tokens
-    whole, narrow = _share_out(problem, gpu)
-    room = gpu.processors // (heads * slices(values, NARROW))
-    cost = slices(values, config) * config.cost + reverse * -(-values // 64) * _GRADIENT_COST / 2
-    balanced = heads * (total / 64 * cost + count * _START_COST) / gpu.processors  # With the work spread evenly.
-    if reverse and config == WIDE and _time(total / count, WIDE.cost) < 0.8 * balanced:
-        narrow = 0
+def _allowed_cuts(problem: Problem, scan: Scan, gpu: Gpu) -> int:
+    kept = 0 if scan.states is None else _reverse_cut_limit(problem, gpu)
+    if kept or scan.reverse or not cut_limit(problem, gpu):
+        return kept
+    return _room(problem, gpu, widest(problem))
+
+
+def choose_schedule(problem: Problem, scan: Scan, gpu: Gpu) -> Schedule:
+    (batch, tokens, heads, _), count, config = problem.v.shape, problem.sequences, widest(problem)
+    packed, total, room = problem.cu_seqlens is not None, batch * tokens, _room(problem, gpu, NARROW)
+    balanced = (total / 64 * _work(problem, scan.reverse) + count * heads * _START_COST) / gpu.processors
+    narrow = _share_out(problem, gpu)
     schedule = Schedule(narrow)
-    # Sorting, and looking for long sequences, cost launches. One that held half of the tokens must repay them.
+    # Looking for long sequences costs launches, which a crowd of short sequences does not repay.
+    crowded = count * heads >= 2 * gpu.processors
+    ragged = packed and count > 1 and (not crowded or total / 64 * _work(problem, False) > _LONG * gpu.processors)
     if ragged and count > room and _time(tokens / 2, config.cost) > max(balanced, 8 * _SORT_COST):
-        shortest = int(64 * balanced * (0.8 if reverse else 1.1) / config.cost)
-        schedule = Schedule(narrow, ordered=True) if narrow else Schedule(room, shortest, True)
+        shortest = int(64 * balanced * (0.5 if scan.reverse else 1.1) / config.cost)
+        shortest = min(shortest, total // count - 1) if narrow else shortest
+        schedule = Schedule(count, ordered=True) if narrow == count else Schedule(room, shortest, True)
 
-    limit = min(cut_limit(problem, gpu), total // _LEAST_SPACING) if total < NEVER // 2 else 0
-    if limit > 1:
-        time, spacing = min(_cut(problem, cuts) for cuts in range(2, limit + 1))
+    limit = min(_allowed_cuts(problem, scan, gpu), total // _LEAST_SPACING)
+    if limit > 1 and total < NEVER // 2:
+        time, spacing = min(_cut(problem, gpu, cuts) for cuts in range(2, limit + 1))
         longest = max(math.ceil(64 * (time - _START_COST) / NARROW.cost), 2 * spacing - 1)
-        worth = longest < total / count or (ragged and (longest < tokens / 2 or time > 40 * _CUT_COST))
-        if worth and not (reverse and _time(tokens, NARROW.cost) < balanced):
-            return schedule._replace(cuts=total // spacing, spacing=spacing, longest=longest)
+        worth = longest < total / count or (ragged and (longest < tokens / 2.5 or time > 2 * _LONG))
+        if worth and longest < tokens:
+            return schedule._replace(ordered=packed, cuts=total // spacing, spacing=spacing, longest=longest)
     return schedule
 
 
-def schedule_for(problem: Problem, gpu: Gpu, reverse: bool, every: bool) -> Schedule:
+def schedule_for(problem: Problem, scan: Scan, gpu: Gpu, every: bool) -> Schedule:
     """The call's own. With `every`, a stand-in that launches all that any length could, which is only for compiling."""
     if every:
-        return Schedule(1, 0, problem.cu_seqlens is not None, min(cut_limit(problem, gpu), 2))
-    return choose_schedule(problem, gpu, reverse)
+        return Schedule(1, 0, problem.cu_seqlens is not None, min(_allowed_cuts(problem, scan, gpu), 2))
+    return choose_schedule(problem, scan, gpu)
