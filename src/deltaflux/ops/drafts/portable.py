@@ -134,9 +134,9 @@ def triton_commit_steps(
     count = tl.where(route.padding, 0, tl.load(counts + sequence))
     slot = step_slot(drafts, sequence, count - 1)
     source = _in_slot(steps, slot * steps_slot, place, SHAPE, STEP_STRIDES)
-    x = tl.load(source, mask=(place < SIZE) & (slot >= 0), other=0.0)
-    changes = (route.target >= 0) & ((slot >= 0) | (route.source < 0))
-    tl.store(_in_slot(state, route.target * state_slot, place, SHAPE, STATE_STRIDES), x, mask=(place < SIZE) & changes)
+    x = tl.load(source, mask=place < tl.where(slot >= 0, SIZE, 0), other=0.0)
+    end = tl.where((route.target >= 0) & ((slot >= 0) | (route.source < 0)), SIZE, 0)
+    tl.store(_in_slot(state, route.target * state_slot, place, SHAPE, STATE_STRIDES), x, mask=place < end)
     tl.device_assert(route.valid, BAD_STATE_SLOTS)
     tl.device_assert((count == 0) | (slot >= 0), BAD_COUNTS)
 

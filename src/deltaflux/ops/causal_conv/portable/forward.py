@@ -53,7 +53,8 @@ def _write_state(
     tile = tl.load(address(x, stride, token, channel, ALIGN), mask=inside & (token >= 0), other=0.0).to(tl.float32)
     if state is not None:
         kept = state + channel * state_strides[0] + (token + L) * state_strides[1]
-        tile = tl.where(token < 0, tl.load(kept, mask=inside & (token < 0) & stored, other=0.0).to(tl.float32), tile)
+        old = tl.load(kept, mask=inside & (token < tl.where(stored, 0, -L)), other=0.0)
+        tile = tl.where(token < 0, old.to(tl.float32), tile)
     tl.debug_barrier()
     tl.store(final + channel * final_strides[0] + column * final_strides[1], tile, mask=inside)
 

@@ -63,7 +63,7 @@ def _pack(mark: tl.tuple) -> tl.tensor:
 @triton.jit
 def write_mark(ring: Ring, part: tl.tensor, mark: tl.tuple, live: tl.tensor, V: tl.constexpr) -> None:
     copy = tl.arange(0, ring.value.shape[1] // _MARK_ROWS)
-    tl.store(ring.marks + copy, _pack(mark), mask=live & (part * ring.value.shape[1] + copy * _MARK_ROWS < V))
+    tl.store(ring.marks + copy, _pack(mark), mask=part * ring.value.shape[1] + copy * _MARK_ROWS < tl.where(live, V, 0))
 
 
 @triton.jit
