@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from deltaflux.device.hopper.chunks import CHUNK
 from deltaflux.device.hopper.layouts import SHARED_ROW, SHARED_TILE, SHARED_VECTOR
 from deltaflux.device.hopper.rings import make_ring
+from deltaflux.ops.delta_rule.hopper.walk import MOST_TURNS
 
 
 class Vectors(NamedTuple):
@@ -43,7 +44,8 @@ class Buffers(NamedTuple):
     vectors: Vectors
     overflow: gl.shared_memory_descriptor  # For each thread of a tile role: NaN if the inverse overflowed, or zero.
     loaded: gl.shared_memory_descriptor
-    cleared: gl.shared_memory_descriptor  # Only for the short chunk.
+    cleared: gl.shared_memory_descriptor  # For the short chunk, indexed by turn.
+    entered: gl.shared_memory_descriptor  # For the initial state, likewise.
     ready: gl.shared_memory_descriptor
     inverted: gl.shared_memory_descriptor
     done: gl.shared_memory_descriptor
@@ -77,7 +79,8 @@ def allocate_buffers(
         Vectors(*vectors),
         gl.allocate_shared_memory(gl.float32, [2, 128], SHARED_ROW),
         make_ring(STAGES, 2),
-        make_ring(1, 1),
+        make_ring(MOST_TURNS, 1),
+        make_ring(MOST_TURNS, 1),
         make_ring(STAGES, 2),
         make_ring(STAGES, 1),
         make_ring(STAGES, SCANS),

@@ -53,9 +53,7 @@ def hopper_compose(
         ahead = tl.load(source + stride * (K * V), mask=inside, other=0.0)
         for step in range(1, count):
             target, added = source + step * stride * (K * V), ahead
-            ahead = tl.load(
-                tl.where(step + 1 < count, target + stride * (K * V), source), mask=inside, other=0.0
-            )
+            ahead = tl.load(tl.where(step + 1 < count, target + stride * (K * V), source), mask=inside, other=0.0)
             number = 2 * (entry + step * stride + (heads if REVERSE else 0))
             matrix, present = state_pointers(maps, number, key, key, K, K, not REVERSE)
             high, low = tl.load(matrix, mask=present, other=0.0), tl.load(matrix + K * K, mask=present, other=0.0)
@@ -64,7 +62,9 @@ def hopper_compose(
             tl.store(target, state, mask=inside)
 
 
-def plan(problem: Problem, carried: Tensor, maps: Tensor, spacing: int, longest: int, reverse: bool, gpu: Gpu) -> Launch:
+def plan(
+    problem: Problem, carried: Tensor, maps: Tensor, spacing: int, longest: int, reverse: bool, gpu: Gpu
+) -> Launch:
     (_, tokens, heads, values), keys = problem.v.shape, problem.k.shape[3]
     offsets = None if problem.cu_seqlens is None else problem.cu_seqlens.contiguous()
     rows = 16 if heads * values <= 16 * gpu.processors else 32

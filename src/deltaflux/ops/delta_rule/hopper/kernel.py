@@ -18,23 +18,37 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from deltaflux.device.gates import head_gates
 from deltaflux.device.hopper.chunks import Span
 from deltaflux.device.hopper.flags import lower_flags
-from deltaflux.device.hopper.prefetch import Stretch
 from deltaflux.device.pools import find_route
 from deltaflux.device.segments import STEP, cuts_of, piece_bounds, sequence_of
 from deltaflux.device.sequences import first_block
 from deltaflux.device.states import saved_slot
 from deltaflux.ops.delta_rule.hopper.buffers import allocate_buffers
-from deltaflux.ops.delta_rule.hopper.ends import Ends, Pieces, Stops, state_share
-from deltaflux.ops.delta_rule.hopper.feeds import copy_role, gate_role, prefetch_role
+from deltaflux.ops.delta_rule.hopper.ends import Ends, Pieces, Stops
+from deltaflux.ops.delta_rule.hopper.feeds import copy_role, gate_role
+from deltaflux.ops.delta_rule.hopper.prefetch import prefetch_role
 from deltaflux.ops.delta_rule.hopper.scan import Outputs, scan_role
 from deltaflux.ops.delta_rule.hopper.steps import Saving
 from deltaflux.ops.delta_rule.hopper.tiles import tile_role
+from deltaflux.ops.delta_rule.hopper.walk import Walk, assign
 from deltaflux.ops.delta_rule.kernel_arguments import POOL_VARYING, VARYING
 
-_COUNTS = ("edges", "sequences", "processors", "waits", "by_cut", "narrow", "shortest", "ordered", "cuts", "spacing", "longest")
+_COUNTS = (
+    "edges",
+    "sequences",
+    "processors",
+    "waits",
+    "by_cut",
+    "narrow",
+    "shortest",
+    "ordered",
+    "cuts",
+    "spacing",
+    "longest",
+    "singles",
+    "turns",
+)
 
 
 @gluon.jit(do_not_specialize=(*_COUNTS, *POOL_VARYING, *VARYING))
@@ -78,6 +92,8 @@ def hopper_chunk_scan(
     cuts: gl.int32,
     spacing: gl.int32,
     longest: gl.int32,
+    singles: gl.int32,
+    turns: gl.tensor,
     g: gl.tensor,
     beta: gl.tensor,
     A_log: gl.tensor,
@@ -120,12 +136,10 @@ def hopper_chunk_scan(
     BOUNDED: gl.constexpr = L2NORM and BETA_RANGE > 0 and A_log is not None  # Then no entry of T exceeds 2.
     if waits:
         gdc_wait()
-    slots, programs = (reads, read_stride, writes, write_stride, fresh, padding, pool_size), heads * PARTS
-    unit, program = gl.program_id(0) // programs, gl.program_id(0) % programs
-    head, column, sequence = program // PARTS, program % PARTS * COLUMNS, unit
-    # The program that starts a wave later, or else the last.
-    later = gl.minimum(gl.program_id(0) + processors, gl.num_programs(0) - 1)
-    later_sequence = gl.minimum(later // programs, sequences - 1)
+    slots = (reads, read_stride, writes, write_stride, fresh, padding, pool_size)
+    unit, head, part, own_turns = assign(gl.program_id(0), heads, singles, turns, PARTS)
+    later = assign(gl.program_id(0) + processors, heads, singles, turns, PARTS)
+    column, sequence, later_sequence = part * COLUMNS, unit, gl.minimum(later[0], sequences - 1)
     if by_cut:
         sequence = sequence_of(cu_seqlens, unit + 1, spacing, sequences, tokens)
     elif not SUMMARY:  # noqa: SIM102
@@ -140,29 +154,26 @@ def hopper_chunk_scan(
     route = find_route(slots, sequence)
     assigned = SUMMARY or ((unit < narrow) & (own.span[2] > shortest)) == (SCANS == 1)
     if gl.where(opens, assigned, (rank >= 0) & (rank < own.count - SUMMARY)) & ~route.padding:
-        current, following = Stretch(None, None), Stretch(None, None)
-        if initial_state is not None:
-            slot = gl.where(opens & (gl.program_id(0) < processors), route.source, -1)
-            current = state_share(initial_state, state_stride, slot, program, K * V, PARTS)
-            slot = gl.where(opens & (later == gl.program_id(0) + processors), find_route(slots, later_sequence).source, -1)
-            following = state_share(initial_state, state_stride, slot, later % programs, K * V, PARTS)
+        ahead = opens & (gl.program_id(0) + processors < gl.num_programs(0))
+        following = (gl.where(ahead, find_route(slots, later_sequence).source, -1), later[1], later[2])
+        current = (gl.where(opens, route.source, -1), head, part)
         first, end = piece_bounds(own, piece)
         batch, start, length = own.span[0], own.span[1] + first, end - first
-        g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
-        gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
+        gates = (g, beta, A_log, dt_bias, (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head))
 
         # The piece lies between cuts `before` and `before + 1`, counted from 0.
         span, before, closes = Span(batch, start, length), own.first + piece - 2, piece == (0 if REVERSE else own.count)
         source, target = before + REVERSE, gl.where(opens & SUMMARY, sequence, before + 1 - REVERSE)
-        pieces = Pieces(carried, maps, source * heads + head, target * heads + head, opens, closes)
+        pieces = Pieces(carried, maps, source * heads, target * heads, opens, closes)
         stops = Stops(checkpoints, checkpoint_stride, (stop_tokens, stop_slots, stop_count, stop_rows), sequence, first)
-        ends = Ends(initial_state, final_state, state_stride, route.source, route.target, head, pieces, stops)
-        place = ((batch.to(gl.int64) * tokens + start) * heads + head) * V
+        ends = Ends(initial_state, final_state, state_stride, route.source, route.target, pieces, stops)
+        place = (batch.to(gl.int64) * tokens + start) * heads * V
         outputs, saving = Outputs(o, y, place, heads * V), None
         if states is not None:
             entry = saved_slot(edges, sequence, own.span, tokens, end if REVERSE else first, STEP)
             saving = Saving(states if REVERSE else y_chunks, states, entry, edges + (own.origin + first) // STEP, head)
-        own_flags, stride, key_head = None, heads * SLICES, head // group
+        walk = Walk(span, None if turns is None else own_turns, head, head // group, head % group, group)
+        own_flags, stride = None, heads * SLICES
         if flags is not None:
             block = first_block(cu_seqlens, sequence, own.span[1], tokens, STEP) + first // STEP
             own_flags = flags + block * stride + head * SLICES + column // 64
@@ -171,15 +182,15 @@ def hopper_chunk_scan(
         gdc_launch_dependents()
         gl.warp_specialize(
             [
-                (scan_role, (buffers, ends, outputs, saving, span, column, K, V, V_FIRST, REVERSE, i))
+                (scan_role, (buffers, ends, outputs, saving, walk, column, K, V, V_FIRST, REVERSE, i))
                 if i < SCANS
-                else (tile_role, (buffers, length, scale, BOUNDED, i - SCANS, TILES, L2NORM, REVERSE, SUMMARY))
+                else (tile_role, (buffers, walk, scale, BOUNDED, i - SCANS, TILES, L2NORM, REVERSE, SUMMARY))
                 if i < SCANS + TILES
-                else (copy_role, (buffers, q, k, v, o_chunks, span, key_head, head, column, own_flags, stride, REVERSE))
+                else (copy_role, (buffers, q, k, v, o_chunks, walk, column, own_flags, stride, REVERSE))
                 if i == SCANS + TILES
-                else (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE, REVERSE))
+                else (gate_role, (buffers, gates, walk, BETA_RANGE, REVERSE))
                 if i == SCANS + TILES + 1
-                else (prefetch_role, (buffers, length, current, following))
+                else (prefetch_role, (buffers, walk, initial_state, state_stride, current, following, K * V, PARTS))
                 for i in (0, 1, 2, 3, 4, 5, 6)[: SCANS + TILES + 3]
             ],
             WARPS,

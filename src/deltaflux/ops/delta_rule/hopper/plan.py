@@ -32,7 +32,14 @@ class Workspace(NamedTuple):
 
 
 def _launch(
-    problem: Problem, scan: Scan, gpu: Gpu, chosen: Schedule, workspace: Workspace, config: Config, units: int, by_cut: bool
+    problem: Problem,
+    scan: Scan,
+    gpu: Gpu,
+    chosen: Schedule,
+    workspace: Workspace,
+    config: Config,
+    units: int,
+    by_cut: bool,
 ) -> Launch:
     """A summary has no order. The first launch of a call waits for what was there before, unless that is the guard."""
     (_, _, heads, values), keys, summary = problem.v.shape, problem.k.shape[3], workspace.order is None
@@ -48,15 +55,25 @@ def _launch(
     parts = slices(values, config) + (0 if workspace.maps is None else slices(keys, config))
     first = summary or not (chosen.cuts or (config == WIDE and chosen.narrow))
     waits = first and (chosen.ordered or scan.reverse or problem.cu_seqlens is None or (summary and not by_cut))
-    counts = (scan.edges, problem.sequences, gpu.processors, int(waits), int(by_cut), *map(int, chosen))
+    # Turns cost registers, so without them the kernel is compiled apart.
+    turns = chosen.turns if chosen.turns > 1 and not by_cut and config == widest(problem) else None
+    singles = units if turns is None else min(chosen.singles, units)
+    counts = (scan.edges, problem.sequences, gpu.processors, int(waits), int(by_cut), *map(int, chosen[:-1]), turns)
     stages = config.depths if states is None else config.saving_depths
     mixed = chosen.cuts or 0 < chosen.narrow < problem.sequences
     warps = (*[4] * len(config.registers), 1, 1, 1)
     return Launch(
         hopper_chunk_scan,
-        programs=units * heads * parts,
+        programs=(singles * heads + (units - singles) * heads // chosen.turns) * parts,
         arguments=(*descriptors, *tensors, *counts, *gate_arguments(problem)),
-        constants=(*shared_constants(problem), *config[:2], warps, stages, (*config.registers, 32, 32, 32), scan.reverse),
+        constants=(
+            *shared_constants(problem),
+            *config[:2],
+            warps,
+            stages,
+            (*config.registers, 32, 32, 32),
+            scan.reverse,
+        ),
         warps=4,
         dependent=True,
         paired=bool(scan.reverse or (mixed and (summary or not by_cut))),
@@ -67,7 +84,13 @@ def plan_scan(
     problem: Problem, scan: Scan, gpu: Gpu, every: bool, maps: Tensor | None = None, flags: Tensor | None = None
 ) -> list[Launch]:
     """A forward scan that cuts fills `maps`, or its own if there are none; a reverse one reads them."""
-    chosen = schedule.schedule_for(problem, scan, gpu, every)
+    chosen = schedule.schedules(problem, scan, gpu, every)
+    return [launch for each in chosen for launch in _plan_schedule(problem, scan, gpu, each, maps, flags)]
+
+
+def _plan_schedule(
+    problem: Problem, scan: Scan, gpu: Gpu, chosen: Schedule, maps: Tensor | None, flags: Tensor | None
+) -> list[Launch]:
     (_, _, heads, values), keys, offsets = problem.v.shape, problem.k.shape[3], problem.cu_seqlens
     carried = problem.v.new_empty(chosen.cuts, heads, values, keys, dtype=torch.float32)
     places = problem.v.new_empty(problem.sequences * chosen.ordered, dtype=torch.int32)
@@ -97,7 +120,9 @@ def plan_summary(problem: Problem, scan: Scan, maps: Tensor | None, gpu: Gpu) ->
     """Fill `scan.final_state` [N, HV, V, K] with each sequence's N, and `maps` with its M."""
     assert scan.final_state is not None
     config = NARROW if maps is None else summarising(problem)
-    return [_launch(problem, scan, gpu, Schedule(0), Workspace(scan.final_state, maps), config, problem.sequences, False)]
+    return [
+        _launch(problem, scan, gpu, Schedule(0), Workspace(scan.final_state, maps), config, problem.sequences, False)
+    ]
 
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu, every: bool = False) -> list[Launch]:

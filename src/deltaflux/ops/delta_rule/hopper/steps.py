@@ -111,10 +111,11 @@ def forward_step(
     saving: Saving,
     span: Span,
     step: gl.tensor,
+    whole: gl.tensor,
     column: gl.tensor,
     PART: gl.constexpr,
 ) -> gl.tensor:
-    """Overwrite one chunk of v with its output, and return the next state."""
+    """Overwrite one chunk of v with its output, and return the next state. The caller finishes a short chunk."""
     dtype: gl.constexpr = buffers.k.dtype
     STATE: gl.constexpr = state.type.layout
     HALF: gl.constexpr = dtype == gl.float16
@@ -156,9 +157,9 @@ def forward_step(
         o = scale_rows(o, o_unit) * _columns(vectors.output, step)
     slot(buffers.v[PART], step).permute((1, 0)).store(o.to(dtype))
     state, update = warpgroup_mma_wait(0, deps=[state, update])
-    mbarrier.arrive(slot(buffers.done, step))
+    mbarrier.arrive(slot(buffers.done, step), pred=whole)
     if saving is not None:  # noqa: SIM102
-        if step < span.length // CHUNK:
+        if whole:
             tma_store(saving.y, chunk_box(span, step, saving.head, column), buffers.staging[PART].index(0))
     return scale_rows(state, unit)
 
