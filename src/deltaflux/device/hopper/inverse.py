@@ -132,5 +132,5 @@ def invert_upper(n: gl.tensor, tile: gl.shared_memory_descriptor) -> gl.tuple:
         for i in gl.static_range(j):
             total = _times_block(x[i], tile, i, j, total)
         x += (choose(warp == j, own, _times_block(total.to(dtype), tile, j, 0, _zeros(own)).to(dtype)),)
-    last = gl.sum(gl.sum(gl.sum(x[3].to(gl.float32).reshape(4, 2, 8, 2, 4, 2), 5), 3), 1)
+    last = gl.sum(gl.sum(gl.sum(x[-1].to(gl.float32).reshape(4, 2, 8, 2, 4, 2), 5), 3), 1)
     return _join_panels(*x), gl.convert_layout(last.reshape(128), THREADS, assert_trivial=True)

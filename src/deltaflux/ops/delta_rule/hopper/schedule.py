@@ -102,7 +102,7 @@ def _reverse_cut_limit(problem: Problem, gpu: Gpu) -> int:
 def most_cuts(problem: Problem, gpu: Gpu) -> int:
     """A bound on the maps that training keeps, with no branch on the length, which may be symbolic."""
     tokens = problem.v.shape[0] * problem.v.shape[1]
-    return torch.sym_min(_reverse_cut_limit(problem, gpu), tokens // _LEAST_SPACING + 2)  # type: ignore[return-value]
+    return torch.sym_min(_reverse_cut_limit(problem, gpu), tokens // _LEAST_SPACING + 2)
 
 
 def _time(tokens: float, cost: float) -> float:
@@ -124,10 +124,13 @@ def _share_out(problem: Problem, gpu: Gpu) -> int:
     )
 
 
-def _cut(problem: Problem, gpu: Gpu, cuts: int) -> tuple[float, int]:
-    """The time with this many cuts, and their spacing."""
+def _cut(problem: Problem, gpu: Gpu, most: int) -> tuple[float, int]:
+    """The time with up to this many cuts, and their spacing."""
     total = problem.v.shape[0] * problem.v.shape[1]
-    piece = STEP.value * -(-total // (STEP.value * (cuts + 1)))
+    steps = -(-total // STEP.value)
+    # Beyond the square root, a further cut takes longer to compose than it saves.
+    size = -(-steps // (max(min(most, math.isqrt(4 * steps * problem.sequences)), 2) + 1))
+    cuts, piece = max(-(-steps // size) - 1, 2), size * STEP.value
     waves = -(-cuts * _summary_programs(problem) // gpu.processors)
     time = waves * _time(piece, summarising(problem).cost) + _time(piece, after_cuts(problem, gpu, cuts).cost)
     time += _CUT_COST + (cuts - 1) * _COMPOSE_COST / problem.sequences
@@ -180,7 +183,7 @@ def choose_schedule(problem: Problem, scan: Scan, gpu: Gpu) -> Schedule:
 
     limit = min(_allowed_cuts(problem, scan, gpu), total // _LEAST_SPACING)
     if limit > 1 and total < NEVER // 2:
-        time, spacing = min(_cut(problem, gpu, cuts) for cuts in range(2, limit + 1))
+        time, spacing = min(_cut(problem, gpu, cuts) for cuts in {limit, min(limit, cut_limit(problem, gpu))})
         longest = max(math.ceil(64 * (time - _START_COST) / NARROW.cost), 2 * spacing - 1)
         worth = longest < total / count or (ragged and (longest < tokens / 2.5 or time > 2 * _LONG))
         if worth and longest < tokens:
