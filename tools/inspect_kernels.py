@@ -48,7 +48,7 @@ class CompileOnlyDriver:
 
 def launches(target: str) -> dict[str, Launch]:
     """By a name that tells the compiled kernels apart."""
-    gpu, named = Gpu(amd=target.startswith("gfx"), processors=132), {}
+    gpu, named = Gpu(amd=target.startswith("gfx"), processors=132, large_products=target in ("sm_90a", "sm_100a")), {}
     modules = [importlib.import_module(f"shipped.{module.name}") for module in pkgutil.iter_modules(shipped.__path__)]
     for launch in (launch for module in modules for launch in module.launches(target, gpu)):
         tensors = [x for x in launch.arguments if x is None or hasattr(x, "dtype")][:8]

@@ -9,6 +9,7 @@ import torch
 class Gpu(NamedTuple):
     amd: bool
     processors: int
+    large_products: bool = False  # Whether tensor cores read operands from shared memory, of which there is plenty.
 
 
 @functools.cache
@@ -16,4 +17,5 @@ def describe_gpu(device: torch.device) -> Gpu:
     """For CPU tensors under Triton's interpreter, an NVIDIA GPU with one processor."""
     if device.type != "cuda":
         return Gpu(amd=False, processors=1)
-    return Gpu(torch.version.hip is not None, torch.cuda.get_device_properties(device).multi_processor_count)
+    amd, properties = torch.version.hip is not None, torch.cuda.get_device_properties(device)
+    return Gpu(amd, properties.multi_processor_count, not amd and properties.major in (9, 10))
