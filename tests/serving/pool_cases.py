@@ -18,8 +18,6 @@ BACKENDS = ["torch", "cpu", "triton", pytest.param("hopper", marks=pytest.mark.g
 def require(backend, inputs=None):
     if reason := why_unusable(backend, DEVICE) or (inputs and backends.LIMITS[backend](Problem(**inputs))):
         pytest.skip(reason)
-    if ("prefill", backend) in backends._NO_POOLS:
-        pytest.skip("it takes no pool")
 
 
 def index(values, dtype=torch.int32):

@@ -24,26 +24,27 @@ def make_problem(dtype: torch.dtype, keys: int, values: int, options: bool, toke
 
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-# Calls that between them select every configuration, and whether each is also needed for those of training.
+# Calls that between them select every configuration: whether each is needed for training, and whether for its cuts.
 CALLS = {
-    "hopper": [((BF16, 128, 128, True), True), ((FP16, 64, 64, False), False)],
+    "hopper": [((BF16, 128, 128, True), True, True), ((FP16, 64, 64, False), False, True)],
     "triton": [
-        ((BF16, 128, 128, True), True),
-        ((BF16, 256, 7, False), True),
-        ((FP16, 128, 128, True), True),
-        ((FP16, 256, 128, True), False),
-        ((FP32, 64, 128, False), False),
-        ((FP32, 256, 128, True), True),
+        ((BF16, 128, 128, True), True, False),
+        ((BF16, 256, 7, False), True, False),
+        ((FP16, 128, 128, True), True, False),
+        ((FP16, 256, 128, True), False, True),
+        ((FP32, 128, 128, False), False, True),
+        ((FP32, 256, 128, True), True, False),
     ],
 }
 
 
 def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
     for backend in ("hopper", "triton") if target == "sm_90a" else ("triton",):
-        for call, trains in CALLS[backend]:
-            problem = make_problem(*call)._replace(backend=backend)
+        for call, trains, cuts in CALLS[backend]:
+            problem = make_problem(*call)._replace(backend=backend, batch_invariant=not cuts)
             outputs, module = problem.new_outputs(), training.saving_kernels(problem, backend)
-            yield from backends.plan(problem, backend, outputs, gpu, True)
+            if backend == "hopper" or not trains:  # Saving only adds to a `triton` scan.
+                yield from backends.plan(problem, backend, outputs, gpu, True)
             if trains:
                 given = (*outputs, *module.new_saved(problem, gpu))
                 yield from training.plan_forward(module, problem, given, gpu, True)

@@ -1,9 +1,10 @@
-"""Matrix products at a chosen precision, and the triangular inverse built from them, for Triton kernels.
+"""Matrix products at a chosen precision, for Triton kernels.
 
 A precision is one of:
 
 - "bf16": operands rounded to bfloat16.
 - "tf32": operands rounded to float16's 11 bits, with float32's range.
+- "rounded": the same, for operands that have no more bits than that.
 - "split": float32 accuracy, from three TF32 products of the high and low parts of the operands.
 - "ieee": the hardware's own float32 products.
 """
@@ -46,6 +47,8 @@ def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
         return tl.dot(a_high, b_high, small, input_precision="tf32")
     elif PRECISION == "bf16":
         return tl.dot(operand(a, PRECISION), operand(b, PRECISION))
+    elif PRECISION == "rounded":
+        return tl.dot(operand(a, PRECISION), operand(b, PRECISION), input_precision="tf32")
     else:
         return tl.dot(operand(a, PRECISION), operand(b, PRECISION), input_precision=PRECISION)
 
@@ -59,19 +62,3 @@ def weighted_sum(weights: tl.tensor, x: tl.tensor, PRECISION: tl.constexpr) -> t
         return tl.dot((weights * (1.0 / unit)).to(tl.float16), x) * unit
     else:
         return product(weights, x, PRECISION)
-
-
-@triton.jit
-def invert_triangle(n: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """(I - n)^-1 for a strictly triangular n of up to 64 rows.
-
-    Doubling: X <- X + X n_s X, where n_s joins pairs of inverted blocks of size s. It never forms powers of n,
-    which cancel catastrophically when keys are similar.
-    """
-    index = tl.arange(0, n.shape[0])
-    level = index[:, None] ^ index[None, :]
-    x = tl.where(level == 0, 1.0, tl.where(level == 1, n, 0.0))
-    for bit in tl.static_range(1, 6):
-        if (1 << bit) < n.shape[0]:
-            x += product(product(x, tl.where(level >> bit == 1, n, 0.0), PRECISION), x, PRECISION)
-    return x

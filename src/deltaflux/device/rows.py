@@ -30,6 +30,12 @@ def dense_head(x: tl.tensor, sizes: tl.tuple, span: tl.tuple, head: tl.tensor, W
 
 
 @triton.jit
+def from_token(head: Head, token: tl.tensor) -> Head:
+    """The rest of the sequence. In a loop, this moves one pointer and leaves a tile's offsets alone."""
+    return Head(head.first + token * head.stride, head.stride, head.length - token)
+
+
+@triton.jit
 def _tile(head: Head, token: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
     token, column = (token[None, :], column[:, None]) if TRANSPOSED else (token[:, None], column[None, :])
     return head.first + token * head.stride + column, (token < head.length) & (column < WIDTH)

@@ -60,15 +60,8 @@ LIMITS: dict[str, Callable[[Problem], str | None]] = {
 }
 
 
-_NO_POOLS = {("prefill", "triton")}
-"""The kernels that take neither `Slots` nor `Checkpoints`."""
-
-
 def choose(problem: Problem) -> str:
-    routed = problem.form == "prefill" or problem.padding != -1 or problem.write_indices is not None
-    lacking = {name for form, name in _NO_POOLS if form == problem.form and (routed or problem.fresh is not None)}
-    limits = LIMITS | dict.fromkeys(lacking, lambda problem: "it does not take a pool's routes")
-    return dispatch.choose(limits, problem, problem.q.device, problem.backend)
+    return dispatch.choose(LIMITS, problem, problem.q.device, problem.backend)
 
 
 def uses_kernel(problem: Problem) -> bool:

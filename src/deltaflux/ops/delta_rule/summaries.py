@@ -61,7 +61,7 @@ def plan_reverse(problem: Problem, grad_o: Tensor, steps: Tensor, gpu: Gpu, ever
         return [*backends.kernels("hopper.plan").plan_summary(problem, scan, None, gpu)]
     z, states = backends.kernels("portable.training").new_saved(problem, gpu)
     scan = scan._replace(o=grad_o.new_empty(grad_o.shape), solved=z, states=states)
-    *launches, last = backends.kernels("portable.scan").plan_scan(problem, scan, gpu)
+    *launches, last = backends.kernels("portable.scan").plan_scan(problem, scan, gpu, every)
     return [*launches, last._replace(scratch=(*last.scratch, scan.o, z, states))]
 
 

@@ -1,147 +1,120 @@
-"""What a chunk needs besides the state, and the kernel that prepares it for every chunk at once.
+"""The kernel that prepares, for every chunk at once, what a scan needs besides the state.
 
 docs/kernels.md has the equations. The reverse scan's matrices are stored transposed, so both scans multiply from the
 right.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
-from deltaflux.device.gates import activate_gates, head_gates, inverse_norm, load_gates
-from deltaflux.device.products import invert_triangle, product
-from deltaflux.device.rows import Head, load_tile, row_squares, strided_head
+from deltaflux.device.gates import activate_gates, decay_parts, head_gates, inverse_norm, load_gates
+from deltaflux.device.planes import add_product, scaled_planes, unit_and_inverse
+from deltaflux.device.rows import Head, row_squares, strided_head
 from deltaflux.device.sequences import locate_block
-from deltaflux.device.states import bfloat16_parts
 from deltaflux.ops.delta_rule.kernel_arguments import STRIDES, VARYING, gate_arguments, strided_rows, unit_of
-from deltaflux.ops.delta_rule.portable.config import Config, working_dtype
+from deltaflux.ops.delta_rule.portable.config import Config, Formats, choose_precision
+from deltaflux.ops.delta_rule.portable.inverse import invert_triangle
+from deltaflux.ops.delta_rule.portable.prepared import (
+    Prepared,
+    count_factors,
+    is_rescaled,
+    load_planes,
+    matrix_rows,
+    store_factors,
+    store_matrices,
+)
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
-from deltaflux.runtime.sequences import count_blocks
 
-
-class Factors(NamedTuple):
-    """Vectors with an entry for each token."""
-
-    recall: tl.tensor  # For S K^T.
-    read: tl.tensor  # For S Q^T, or in reverse for dO.
-    write: tl.tensor  # For the solved tile, on its way to the state.
-    beta: tl.tensor
-    total: tl.tensor  # The sum of g over the chunk, as a scalar.
-
-
-_FACTORS = tl.constexpr(len(Factors._fields))
+_RESIDENT = 8  # Programs that a processor runs at once.
 
 
 @triton.jit
-def gate_parts(g: tl.tensor, PRECISE: tl.constexpr) -> tl.tuple:
-    """g as parts to be summed apart. Sums of multiples of 1/64 are exact, so differences survive strong decay."""
-    if PRECISE:
-        coarse = tl.floor(g * 64.0 + 0.5) * (1.0 / 64.0)
-        return coarse, g - coarse
-    else:
-        return (g,)
+def gate_sums(g: tl.tensor, PRECISE: tl.constexpr) -> tl.tuple:
+    """With G the running sum of g: G_j - G_i at [i, j], G, G_last - G and G_last.
 
-
-@triton.jit
-def add_key_products(
-    products: tl.tuple,
-    q: Head,
-    k: Head,
-    token: tl.tensor,
-    column: tl.tensor,
-    K: tl.constexpr,
-    PRECISION: tl.constexpr,
-    REVERSE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Add some columns' terms to K K^T, and to K Q^T or in reverse its transpose."""
-    keys, transposed = load_tile(k, token, column, K), load_tile(k, token, column, K, True)
-    if REVERSE:
-        scores = product(load_tile(q, token, column, K), transposed, PRECISION)
-    else:
-        scores = product(keys, load_tile(q, token, column, K, True), PRECISION)
-    return products[0] + product(keys, transposed, PRECISION), products[1] + scores
-
-
-@triton.jit
-def norm_factors(
-    q: Head,
-    gram: tl.tensor,
-    token: tl.tensor,
-    scale: tl.tensor,
-    K: tl.constexpr,
-    KEYS: tl.constexpr,
-    L2NORM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """What multiplies each key and each query. Normalisation never touches q or k: it goes into the factors."""
-    key = tl.full(token.shape, 1.0, tl.float32)
-    query = key
-    if L2NORM:
-        key = inverse_norm(tl.sum(tl.where(token[:, None] == token[None, :], gram, 0.0), 0))
-        query = inverse_norm(row_squares(q, token, K, KEYS))
-    return key, query * scale
-
-
-@triton.jit
-def chunk_tiles(
-    products: tl.tuple,
-    norms: tl.tuple,
-    g: tl.tensor,
-    beta: tl.tensor,
-    PRECISE: tl.constexpr,
-    INVERSE_PRECISION: tl.constexpr,
-    REVERSE: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor, Factors]:
-    """T in one part, P and the factors, from the results of `add_key_products` and `norm_factors`."""
-    gram, scores, key, query = products + norms
-    parts, between, before, after, total = gate_parts(g, PRECISE), 0.0, 0.0, 0.0, 0.0
+    If PRECISE, multiples of 1/64 are summed apart. Their sums are exact, so differences survive strong decay.
+    """
+    coarse = tl.floor(g * 64.0 + 0.5) * (1.0 / 64.0)
+    parts, between, before, after, total = (coarse, g - coarse) if PRECISE else (g,), 0.0, 0.0, 0.0, 0.0
     for i in tl.static_range(len(parts)):
         sums, whole = tl.cumsum(parts[i]), tl.sum(parts[i])
         between, before, after = sums[None, :] - sums[:, None] + between, sums + before, whole - sums + after
         total = whole + total
+    return between, before, after, total
+
+
+@triton.jit
+def _key_products(
+    q: Head,
+    k: Head,
+    token: tl.tensor,
+    K: tl.constexpr,
+    KEYS: tl.constexpr,
+    L2NORM: tl.constexpr,
+    FORMAT: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
+    """K K^T, and K Q^T or in reverse its transpose, of the planes. Then what multiplies each row of the planes, and
+    what multiplies each row of the inputs to give the planes, both for q and k.
+
+    Normalisation never touches q or k: it goes into the first of those.
+    """
+    query = tl.full(token.shape, 1.0, tl.float32)
+    key, q_scale, k_scale = query, query, query
+    RESCALED: tl.constexpr = is_rescaled(k.first.dtype.element_ty, FORMAT)
+    if RESCALED or L2NORM:
+        q_squares = row_squares(q, token, K, KEYS)
+    if RESCALED:
+        k_squares = row_squares(k, token, K, KEYS)
+        query, q_scale = unit_and_inverse(tl.maximum(tl.sqrt(q_squares), 2.0**-60))
+        key, k_scale = unit_and_inverse(tl.maximum(tl.sqrt(k_squares), 2.0**-60))
+    gram = tl.zeros([token.shape[0], token.shape[0]], tl.float32)
+    scores = gram
+    for first in range(0, K, KEYS):
+        column = tl.arange(0, KEYS) + first
+        keys = load_planes(k, k_scale, token, column, K, FORMAT, False)
+        flipped = load_planes(k, k_scale, token, column, K, FORMAT, True)
+        queries = load_planes(q, q_scale, token, column, K, FORMAT, not REVERSE)
+        gram = add_product(gram, keys, flipped)
+        scores = add_product(scores, queries, flipped) if REVERSE else add_product(scores, keys, queries)
+    if L2NORM:
+        if not RESCALED:
+            k_squares = tl.sum(tl.where(token[:, None] == token[None, :], gram, 0.0), 0)
+        query, key = query * inverse_norm(q_squares), key * inverse_norm(k_squares)
+    return (gram, scores), (query, key), (q_scale, k_scale)
+
+
+@triton.jit
+def _chunk_tiles(
+    products: tl.tuple,
+    query: tl.tensor,
+    key: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    PRECISE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tuple, tl.tensor]:
+    """T, P, the first three vectors of the factors, and the sum of g."""
+    gram, scores = products
+    between, before, after, total = gate_sums(g, PRECISE)
     row, column = tl.arange(0, g.shape[0])[:, None], tl.arange(0, g.shape[0])[None, :]
     since_start, until_end, strength = tl.exp2(before), tl.exp2(after), beta * key
     if REVERSE:
         decay = tl.where(row >= column, tl.exp2(-between), 0.0)
-        scores *= decay * query[:, None] * key[None, :]
-        factors = Factors(until_end * key, since_start * query, -since_start * strength, beta, total)
+        scores = scores * key[None, :] * (decay * query[:, None])
+        vectors = until_end * key, since_start * query, -since_start * strength
     else:
         decay = tl.where(row <= column, tl.exp2(between), 0.0)
-        scores *= decay * strength[:, None] * query[None, :]
-        factors = Factors(-since_start * key, since_start * query, until_end * strength, beta, total)
+        scores = scores * query[None, :] * (decay * strength[:, None])
+        vectors = -since_start * key, since_start * query, until_end * strength
     joins = tl.where(row != column, -gram * key[None, :] * (decay * strength[:, None]), 0.0)
-    return (invert_triangle(joins, INVERSE_PRECISION),), scores, factors
+    return invert_triangle(joins, PRECISION, REVERSE)[0], scores, vectors, total
 
 
-@triton.jit
-def _matrix_pointers(matrices: tl.tensor, number: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """To the prepared P of one chunk of one head. T follows it, in bfloat16 as two parts, which similar keys need."""
-    COUNT: tl.constexpr = 3 if matrices.dtype.element_ty == tl.bfloat16 else 2
-    index = tl.arange(0, CHUNK)
-    return matrices + number.to(tl.int64) * (COUNT * CHUNK * CHUNK) + index[:, None] * CHUNK + index[None, :]
-
-
-@triton.jit
-def load_matrices(matrices: tl.tensor, number: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
-    """The parts of T, and P."""
-    pointers = _matrix_pointers(matrices, number, CHUNK)
-    inverse = (tl.load(pointers + CHUNK * CHUNK),)
-    if matrices.dtype.element_ty == tl.bfloat16:
-        inverse += (tl.load(pointers + 2 * CHUNK * CHUNK),)
-    return inverse, tl.load(pointers)
-
-
-@triton.jit
-def load_factors(vectors: tl.tensor, number: tl.tensor, CHUNK: tl.constexpr) -> Factors:
-    vectors += number.to(tl.int64) * (_FACTORS * CHUNK)
-    x = vectors + tl.arange(0, CHUNK)
-    total = tl.load(vectors + 4 * CHUNK)
-    return Factors(tl.load(x), tl.load(x + CHUNK), tl.load(x + 2 * CHUNK), tl.load(x + 3 * CHUNK), total)
-
-
-@triton.jit(do_not_specialize=(*STRIDES[:6], "sequences", *VARYING))
+@triton.jit(do_not_specialize=(*STRIDES[:6], "sequences", "share", *VARYING))
 def triton_chunk_tiles(
     q: tl.tensor,
     q_batch: tl.int64,
@@ -152,8 +125,9 @@ def triton_chunk_tiles(
     k_token: tl.int64,
     k_head: tl.int64,
     matrices: tl.tensor,
-    vectors: tl.tensor,
+    factors: tl.tensor,
     sequences: tl.int32,
+    share: tl.int32,
     g: tl.tensor,
     beta: tl.tensor,
     A_log: tl.tensor,
@@ -176,53 +150,56 @@ def triton_chunk_tiles(
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
-    INVERSE_PRECISION: tl.constexpr,
+    COPIES: tl.constexpr,
+    FORMAT: tl.constexpr,
+    INVERSE_FORMAT: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    """A program takes one chunk of one key head, with its value heads."""
-    chunk, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
+    """A program takes one chunk of `share` value heads, which have the same key head."""
+    PRECISE: tl.constexpr = k.dtype.element_ty == tl.float32
+    SIZE: tl.constexpr = count_factors(CHUNK, k.dtype.element_ty, FORMAT, REVERSE)
+    chunk, first_head = tl.program_id(0) // (heads // share), tl.program_id(0) % (heads // share) * share
     _, batch, start, length, first = locate_block(cu_seqlens, chunk, sequences, tokens, CHUNK)
-    if first < length:
-        span, token = (batch, start, length), first + tl.arange(0, CHUNK)
-        queries = strided_head(q, (q_batch, q_token, q_head), span, key_head, K_UNIT)
-        keys = strided_head(k, (k_batch, k_token, k_head), span, key_head, K_UNIT)
-        products = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-        for column in tl.static_range(0, K, KEYS):
-            columns = tl.arange(0, KEYS) + column
-            products = add_key_products(products, queries, keys, token, columns, K, PRECISION, REVERSE)
-        norms = norm_factors(queries, products[0], token, scale, K, KEYS, L2NORM)
-        g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
-        for head in range(key_head * group, (key_head + 1) * group):
-            gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
-            decay, strength = load_gates(gates, token, length)
-            decay, strength = activate_gates(gates, decay, strength, token < length, A_log is not None, BETA_RANGE)
-            inverse, scores, factors = chunk_tiles(
-                products, norms, decay, strength, k.dtype.element_ty == tl.float32, INVERSE_PRECISION, REVERSE
-            )
-            pointers = _matrix_pointers(matrices, chunk * heads + head, CHUNK)
-            tiles = (scores,) + (bfloat16_parts(inverse[0]) if matrices.dtype.element_ty == tl.bfloat16 else inverse)
-            for i in tl.static_range(len(tiles)):
-                tl.store(pointers + i * CHUNK * CHUNK, tiles[i])
-            target = vectors + (chunk * heads + head).to(tl.int64) * (_FACTORS * CHUNK) + tl.arange(0, CHUNK)
-            for i in tl.static_range(_FACTORS):
-                tl.store(target + i * CHUNK, factors[i])
+    if first >= length:
+        return
+    start, length = start + first, length - first
+    span, token = (batch, start, length), tl.arange(0, CHUNK)
+    queries = strided_head(q, (q_batch, q_token, q_head), span, first_head // group, K_UNIT)
+    keys = strided_head(k, (k_batch, k_token, k_head), span, first_head // group, K_UNIT)
+    products, norms, scales = _key_products(queries, keys, token, K, KEYS, L2NORM, FORMAT, REVERSE)
+    g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
+    for head in tl.range(first_head, first_head + share, num_stages=1, disable_licm=True):
+        gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
+        decay, strength = load_gates(gates, token, length)
+        decay, strength = activate_gates(gates, decay, strength, token < length, A_log is not None, BETA_RANGE)
+        inverse, scores, vectors, total = _chunk_tiles(
+            products, norms[0] * scale, norms[1], decay, strength, PRECISE, PRECISION, REVERSE
+        )
+        inverses, inverse_unit = scaled_planes((inverse,), INVERSE_FORMAT, None)
+        planes, scores_unit = scaled_planes((scores,), FORMAT, None)
+        rows = matrix_rows(matrices, (tokens, heads), span, head, 0, CHUNK, COPIES, FORMAT, INVERSE_FORMAT)
+        store_matrices(rows, token, planes[0] + inverses[0], COPIES)
+        keep, change = decay_parts(total)
+        scalars = (keep + change if FORMAT == "bf16" else keep, change, inverse_unit, scores_unit)
+        vectors += ((strength,) if REVERSE else ()) + (scales if is_rescaled(k.dtype.element_ty, FORMAT) else ())
+        store_factors(factors + (chunk.to(tl.int64) * heads + head) * SIZE, token, scalars, vectors)
 
 
-def plan(problem: Problem, config: Config, reverse: bool) -> Launch:
-    """The launch's scratch holds the matrices and the vectors."""
-    batch, tokens, heads, _ = problem.v.shape
-    _, _, key_heads, keys = problem.k.shape
-    chunks, size = count_blocks(problem.cu_seqlens, batch, tokens, config.chunk), config.chunk
-    dtype = working_dtype(problem)
-    matrices = problem.v.new_empty(chunks, heads, 3 if dtype == torch.bfloat16 else 2, size, size, dtype=dtype)
-    vectors = problem.v.new_empty(chunks, heads, _FACTORS.value, size, dtype=torch.float32)
+def plan(problem: Problem, prepared: Prepared, config: Config, formats: Formats, reverse: bool, gpu: Gpu) -> Launch:
+    (chunks, heads, _), (_, _, key_heads, keys) = prepared.factors.shape, problem.k.shape
+    share = heads // key_heads if chunks * heads > _RESIDENT * gpu.processors else 1
     inputs = (*strided_rows(problem.q), *strided_rows(problem.k))
     options = (bool(problem.use_qk_l2norm_in_kernel), problem.beta_range, unit_of(problem.k))
+    sizes = (
+        config.chunk,
+        32 if problem.k.element_size() == 4 else min(config.keys, 64),
+        choose_precision(problem, gpu),
+    )
     return Launch(
         triton_chunk_tiles,
-        programs=chunks * key_heads,
-        arguments=(*inputs, matrices, vectors, problem.sequences, *gate_arguments(problem)),
-        constants=(keys, *options, size, config.keys, config.precision, config.inverse_precision, reverse),
+        programs=chunks * heads // share,
+        arguments=(*inputs, *prepared[:2], problem.sequences, share, *gate_arguments(problem)),
+        constants=(keys, *options, *sizes, prepared.copies, *formats, reverse),
         warps=1,
-        scratch=(matrices, vectors),
+        scratch=prepared.scratch,
     )

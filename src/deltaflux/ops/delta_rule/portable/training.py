@@ -13,13 +13,13 @@ from deltaflux.runtime.launch import Launch
 
 
 def new_saved(problem: Problem, gpu: Gpu) -> list[Tensor]:
-    """Y and the states."""
+    """Y, and the states, whose memory `prepared.saved_rows` lays out."""
     dtype = working_dtype(problem)
     return [problem.v.new_empty(problem.v.shape, dtype=dtype), new_states(problem, problem.initial_state, BLOCK, dtype)]
 
 
 def plan_forward(problem: Problem, forward: Scan, saved: Sequence[Tensor], gpu: Gpu, every: bool) -> list[Launch]:
-    return scan.plan_scan(problem, forward, gpu)
+    return scan.plan_scan(problem, forward, gpu, every)
 
 
 def plan_backward(
@@ -27,5 +27,5 @@ def plan_backward(
 ) -> tuple[list[Launch], GateParts]:
     z, states = new_saved(problem._replace(initial_state=reverse.initial_state), gpu)
     reverse = reverse._replace(solved=z, states=states)
-    launch, parts = gradients.plan(problem, forward, reverse, targets.q, targets.k, gpu)
-    return [*scan.plan_scan(problem, reverse, gpu), launch._replace(scratch=(*launch.scratch, z, states))], parts
+    (*launches, last), parts = gradients.plan(problem, forward, reverse, targets.q, targets.k, gpu)
+    return [*scan.plan_scan(problem, reverse, gpu, every), *launches, last._replace(scratch=(z, states))], parts
