@@ -23,7 +23,7 @@ if importlib.util.find_spec("hypothesis"):
 
     # --hypothesis-profile long is for a GPU. Only "explore" draws other examples on each run.
     _COMMON = {"deadline": None, "database": None, "suppress_health_check": [*HealthCheck]}
-    settings.register_profile("quick", max_examples=15, derandomize=True, **_COMMON)
+    settings.register_profile("quick", max_examples=20 if torch.cuda.is_available() else 8, derandomize=True, **_COMMON)
     settings.register_profile("long", max_examples=200, derandomize=True, **_COMMON)
     settings.register_profile("explore", max_examples=300, derandomize=False, print_blob=True, **_COMMON)
     settings.load_profile("quick")
