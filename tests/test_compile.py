@@ -27,6 +27,9 @@ RUNS = [
     ("sm_80", NEWEST, ""),
     ("sm_100a", NEWEST, ""),
 ]
+# The compiler frees and allocates many small blocks. With these settings of glibc it takes a tenth less time.
+_MALLOC = {"tcache_count": 30000, "mxfast": 0, "trim_threshold": 2 * 10**9, "top_pad": 2**25, "mmap_threshold": 2**25}
+TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in (_MALLOC | {"hugetlb": 1}).items())
 
 
 @pytest.mark.long
@@ -36,6 +39,7 @@ def test_every_configuration_compiles(target, triton, only, tmp_path):
         pytest.importorskip("triton")
     path = os.pathsep.join(filter(None, (triton, os.environ.get("PYTHONPATH"))))
     environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment.setdefault("GLIBC_TUNABLES", TUNABLES)
     command = [sys.executable, TOOL, target, "--only", only, "--json"]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
