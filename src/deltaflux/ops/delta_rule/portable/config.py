@@ -82,11 +82,15 @@ def choose_config(problem: Problem, gpu: Gpu) -> Config:
     keys, dtype = problem.k.shape[3], problem.v.dtype
     values = 16 if problem.v.shape[3] <= 16 else 64
     block = 32 if keys <= 32 or 64 < keys <= 96 else 128 if 96 < keys <= 128 and dtype == torch.bfloat16 else 64
-    reload = not (gpu.amd or gpu.large_products) and (keys > 128 or dtype == torch.float32)
-    # Short keys are so alike that long chunks lose accuracy, and long ones can lack the registers.
-    chunk = 16 if keys < 32 or (keys > 128 and (dtype == torch.float32 or values == 16)) else 32
-    stages = (1 if gpu.amd else 2) if dtype == torch.float32 else 2 if keys > 128 or gpu.amd else 3
-    return Config(chunk, block, values, stages, reload)
+    if dtype == torch.float32 and keys > 128:
+        return Config(16, block, values, stages=1, reload=True)
+    # Short keys are so alike that long chunks lose accuracy, and one warp lacks the registers for long keys.
+    chunk = 16 if keys < 32 or (keys > 128 and values == 16) else 32
+    large = keys > 128 or dtype == torch.float32
+    if gpu.amd:  # It has the most registers and the least shared memory.
+        return Config(chunk, block, values, stages=1 if dtype == torch.float32 else 2, reload=False)
+    from_registers = values == 16 or not gpu.large_products
+    return Config(chunk, block, values, stages=2 if large else 3, reload=large and from_registers)
 
 
 def choose_schedule(problem: Problem, config: Config, gpu: Gpu, every: bool) -> Schedule:
