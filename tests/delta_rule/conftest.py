@@ -28,18 +28,14 @@ def backend(variant, monkeypatch):
         shipped = kernels.configs
         monkeypatch.setattr(kernels, "configs", lambda problem: [shipped(problem)[0]._replace(values=64)])
     if name == "hopper":
-        module = backends.kernels("hopper.schedule")
+        module, config = backends.kernels("hopper.schedule"), backends.kernels("hopper.config")
 
-        def schedule(problem, scan):
-            wide, total = module.widest(problem) == module.WIDE, problem.v.shape[0] * problem.v.shape[1]
+        def schedule_for(problem, scan, gpu, every):
+            wide, total = config.widest(problem) == config.WIDE, problem.v.shape[0] * problem.v.shape[1]
             if variant == "hopper-wide" and not wide:
                 pytest.skip("the wide configuration is not used for these inputs")
             if variant != "hopper-cut":
-                # From the second sequence on, inference takes as many heads in turn as it can.
-                takes_turns = scan.states is None and problem.sequences > 1
-                turns = max(n for n in range(1, 5) if problem.v.shape[2] % n == 0) if takes_turns else 1
-                narrow = 0 if variant == "hopper-wide" else problem.sequences
-                return module.Schedule(narrow, singles=1, turns=turns)
+                return module.Schedule(0 if variant == "hopper-wide" else problem.sequences)
             # The longest sequence runs narrow, and the others wide.
             whole = module.Schedule(1 if wide else problem.sequences, ordered=problem.cu_seqlens is not None)
             spacing = 129 + total // 32
@@ -49,7 +45,7 @@ def backend(variant, monkeypatch):
                 whole if problem.batch_invariant else whole._replace(cuts=total // spacing, spacing=spacing, longest=0)
             )
 
-        monkeypatch.setattr(module, "schedules", lambda problem, scan, *_: [schedule(problem, scan)])
+        monkeypatch.setattr(module, "schedule_for", schedule_for)
         monkeypatch.setattr(module, "most_cuts", lambda *_: 32 if variant == "hopper-cut" else 0)
     return name
 

@@ -24,7 +24,7 @@ _PIECE_COST = 8.0  # Microseconds on an H100, to compose the maps of up to eight
 
 def quickest_count(shape: tuple[int, ...], gpu: Gpu) -> int:
     """Of pieces, for v of this shape. A summary or a narrow scan has two programs for a head, and a wide scan one."""
-    from deltaflux.ops.delta_rule.hopper.schedule import NARROW, WIDE, WIDE_SUMMARY
+    from deltaflux.ops.delta_rule.hopper.config import NARROW, WIDE, WIDE_SUMMARY
 
     batch, tokens, heads, values = shape
     share = batch * heads * -(-values // 128) / gpu.processors

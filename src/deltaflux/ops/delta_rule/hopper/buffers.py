@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from deltaflux.device.hopper.chunks import CHUNK
+from deltaflux.device.hopper.compat import reinterpret
 from deltaflux.device.hopper.layouts import SHARED_ROW, SHARED_TILE, SHARED_VECTOR
-from deltaflux.device.hopper.rings import make_ring
-from deltaflux.ops.delta_rule.hopper.walk import MOST_TURNS
+from deltaflux.device.hopper.rings import make_ring, slot
 
 
 class Vectors(NamedTuple):
@@ -38,16 +38,17 @@ class Buffers(NamedTuple):
     q: gl.shared_memory_descriptor
     k: gl.shared_memory_descriptor
     v: gl.tuple  # One ring for each scan role, which overwrites v with the output.
-    staging: gl.tuple  # In training, the tiles through which each scan role saves.
+    staging: gl.tuple  # In training, the tiles through which each scan role saves its state.
+    spare: gl.shared_memory_descriptor  # For the Y that q has no room for, if K is 64 or less.
     inverse: gl.shared_memory_descriptor
     scores: gl.shared_memory_descriptor
     vectors: Vectors
     overflow: gl.shared_memory_descriptor  # For each thread of a tile role: NaN if the inverse overflowed, or zero.
     loaded: gl.shared_memory_descriptor
-    cleared: gl.shared_memory_descriptor  # For the short chunk, indexed by turn.
-    entered: gl.shared_memory_descriptor  # For the initial state, likewise.
+    cleared: gl.shared_memory_descriptor  # Only for the short chunk.
     ready: gl.shared_memory_descriptor
     inverted: gl.shared_memory_descriptor
+    queried: gl.shared_memory_descriptor  # In training: every scan role has read q.
     done: gl.shared_memory_descriptor
 
 
@@ -74,14 +75,27 @@ def allocate_buffers(
         gl.allocate_shared_memory(dtype, [STAGES, CHUNK, WIDTH], SHARED_TILE),
         values,
         staging,
+        gl.allocate_shared_memory(dtype, [STAGES, CHUNK, 64], SHARED_TILE),
         gl.allocate_shared_memory(dtype, [DEPTHS[2], CHUNK, CHUNK], SHARED_TILE),
         gl.allocate_shared_memory(dtype, [DEPTHS[2], CHUNK, CHUNK], SHARED_TILE),
         Vectors(*vectors),
         gl.allocate_shared_memory(gl.float32, [2, 128], SHARED_ROW),
         make_ring(STAGES, 2),
-        make_ring(MOST_TURNS, 1),
-        make_ring(MOST_TURNS, 1),
+        make_ring(1, 1),
         make_ring(STAGES, 2),
         make_ring(STAGES, 1),
+        make_ring(STAGES if SAVING else 1, SCANS),
         make_ring(STAGES, SCANS),
     )
+
+
+@gluon.jit
+def solved_slot(buffers: Buffers, step: gl.tensor, PART: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Where a scan role leaves Y: in one of the panels of 64 columns that q is stored as."""
+    STAGES: gl.constexpr = buffers.q.shape[0]
+    PANELS: gl.constexpr = buffers.q.shape[2] // 64
+    if PART < PANELS:
+        panels = reinterpret(buffers.q, buffers.q.dtype, [STAGES * PANELS, CHUNK, 64], SHARED_TILE)
+        return slot(panels, step * PANELS + PART)
+    else:
+        return slot(buffers.spare, step)

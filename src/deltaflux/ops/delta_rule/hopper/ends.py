@@ -16,7 +16,7 @@ class Pieces(NamedTuple):
 
     carried: gl.tensor
     maps: gl.tensor
-    source: gl.tensor  # The numbers, in those two, of head 0 at the cuts that the piece starts from and leads to.
+    source: gl.tensor  # The numbers, in those two, of the cuts that the piece starts from and leads to.
     target: gl.tensor
     opens: gl.tensor  # Whether the scan of the sequence starts with this piece.
     closes: gl.tensor
@@ -36,6 +36,7 @@ class Ends(NamedTuple):
     stride: gl.tensor  # Between their slots.
     source: gl.tensor
     target: gl.tensor
+    head: gl.tensor
     pieces: Pieces
     stops: Stops
 
@@ -49,7 +50,6 @@ def _indices(column: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def enter(
     ends: Ends,
-    head: gl.tensor,
     column: gl.tensor,
     WIDTH: gl.constexpr,
     IDENTITY: gl.constexpr,
@@ -64,11 +64,11 @@ def enter(
         state = gl.where(value[:, None] - IDENTITY == key[None, :], 1.0, state)
     elif ends.pieces.opens:
         if ends.initial_state is not None:
-            source = slot_pointers(ends.initial_state, ends.stride, ends.source, head, value, key, K, V, V_FIRST)
+            source = slot_pointers(ends.initial_state, ends.stride, ends.source, ends.head, value, key, K, V, V_FIRST)
             state = gl.load(source[0], mask=source[1], other=0.0).to(gl.float32)
     else:
         gdc_wait()
-        carried, present = state_pointers(ends.pieces.carried, ends.pieces.source + head, value, key, K, V, True)
+        carried, present = state_pointers(ends.pieces.carried, ends.pieces.source, value, key, K, V, True)
         state = gl.load(carried, mask=present, other=0.0)
     return state
 
@@ -78,7 +78,6 @@ def store_checkpoint(
     state: gl.tensor,
     ends: Ends,
     stop: Checkpoint,
-    head: gl.tensor,
     column: gl.tensor,
     K: gl.constexpr,
     V: gl.constexpr,
@@ -86,7 +85,7 @@ def store_checkpoint(
 ) -> Checkpoint:
     """Returns the next one."""
     value, key = _indices(column, state.shape[1])
-    target, kept = slot_pointers(ends.stops.states, ends.stops.stride, stop.row, head, value, key, K, V, V_FIRST)
+    target, kept = slot_pointers(ends.stops.states, ends.stops.stride, stop.row, ends.head, value, key, K, V, V_FIRST)
     gl.store(target, state, mask=kept)
     return next_checkpoint(ends.stops.wanted, ends.stops.sequence, stop.cursor, stop.token)
 
@@ -95,7 +94,6 @@ def store_checkpoint(
 def leave(
     state: gl.tensor,
     ends: Ends,
-    head: gl.tensor,
     column: gl.tensor,
     IDENTITY: gl.constexpr,
     K: gl.constexpr,
@@ -105,16 +103,14 @@ def leave(
     """A sequence's closing piece starts only when its opening one has ended, so they may share a slot of a pool."""
     value, key = _indices(column, state.shape[1])
     if IDENTITY is not None or (ends.pieces.opens and not ends.pieces.closes):
-        target, kept = state_pointers(ends.pieces.carried, ends.pieces.target + head, value, key, K, V, True)
+        target, kept = state_pointers(ends.pieces.carried, ends.pieces.target, value, key, K, V, True)
         gl.store(target, state, mask=kept)
     if ends.pieces.maps is not None:
-        target, kept = state_pointers(
-            ends.pieces.maps, 2 * (ends.pieces.target + head), value - IDENTITY, key, K, K, True
-        )
+        target, kept = state_pointers(ends.pieces.maps, 2 * ends.pieces.target, value - IDENTITY, key, K, K, True)
         parts = bfloat16_parts(state)
         for i in gl.static_range(2):
             gl.store(target + i * K * K, parts[i], mask=kept & (value[:, None] >= IDENTITY))
     if ends.final_state is not None:  # noqa: SIM102
         if ends.pieces.closes:
-            final = slot_pointers(ends.final_state, ends.stride, ends.target, head, value, key, K, V, V_FIRST)
+            final = slot_pointers(ends.final_state, ends.stride, ends.target, ends.head, value, key, K, V, V_FIRST)
             gl.store(final[0], state.to(final[0].dtype.element_ty), mask=final[1])

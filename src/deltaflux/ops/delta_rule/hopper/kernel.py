@@ -4,11 +4,12 @@ A program runs one value head of one sequence, or a slice of its value columns, 
 transposed, with tokens along columns, so the state S [V, K] is a left operand and never leaves registers.
 docs/kernels.md has the equations.
 
-Role  Warps  Copies  Waits for        Writes                       Signals
-copy  1      1       done             q, k, v; o to global memory  loaded for q and k, ready for v
-gate  1      1       done             G and beta; zeros            loaded, cleared
-tile  4      1 or 2  loaded, cleared  The scan's vectors, T and P  ready, inverted
-scan  4      1 or 2  ready, inverted  o, over v                    done
+Role      Warps  Copies  Waits for        Writes                             Signals
+copy      1      1       done             q, k, v; o and Y to global memory  loaded for q and k, ready for v
+gate      1      1       done             G and beta; zeros                  loaded, cleared
+tile      4      1 or 2  loaded, cleared  The scan's vectors, T and P        ready, inverted
+scan      4      1 or 2  ready, inverted  o over v, and Y over q             queried, done
+prefetch  1      1       loaded
 
 Rings are indexed by step, which in reverse starts at the last chunk. Programs wait only for earlier launches.
 """
@@ -18,6 +19,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from deltaflux.device.gates import head_gates
 from deltaflux.device.hopper.chunks import Span
 from deltaflux.device.hopper.flags import lower_flags
 from deltaflux.device.pools import find_route
@@ -31,7 +33,6 @@ from deltaflux.ops.delta_rule.hopper.prefetch import prefetch_role
 from deltaflux.ops.delta_rule.hopper.scan import Outputs, scan_role
 from deltaflux.ops.delta_rule.hopper.steps import Saving
 from deltaflux.ops.delta_rule.hopper.tiles import tile_role
-from deltaflux.ops.delta_rule.hopper.walk import Walk, assign
 from deltaflux.ops.delta_rule.kernel_arguments import POOL_VARYING, VARYING
 
 _COUNTS = (
@@ -46,8 +47,6 @@ _COUNTS = (
     "cuts",
     "spacing",
     "longest",
-    "singles",
-    "turns",
 )
 
 
@@ -92,8 +91,6 @@ def hopper_chunk_scan(
     cuts: gl.int32,
     spacing: gl.int32,
     longest: gl.int32,
-    singles: gl.int32,
-    turns: gl.tensor,
     g: gl.tensor,
     beta: gl.tensor,
     A_log: gl.tensor,
@@ -116,8 +113,8 @@ def hopper_chunk_scan(
     V_FIRST: gl.constexpr,
     SCANS: gl.constexpr,
     TILES: gl.constexpr,
-    WARPS: gl.constexpr,
     DEPTHS: gl.constexpr,
+    WARPS: gl.constexpr,
     REGISTERS: gl.constexpr,
     REVERSE: gl.constexpr,
 ) -> None:
@@ -136,10 +133,12 @@ def hopper_chunk_scan(
     BOUNDED: gl.constexpr = L2NORM and BETA_RANGE > 0 and A_log is not None  # Then no entry of T exceeds 2.
     if waits:
         gdc_wait()
-    slots = (reads, read_stride, writes, write_stride, fresh, padding, pool_size)
-    unit, head, part, own_turns = assign(gl.program_id(0), heads, singles, turns, PARTS)
-    later = assign(gl.program_id(0) + processors, heads, singles, turns, PARTS)
-    column, sequence, later_sequence = part * COLUMNS, unit, gl.minimum(later[0], sequences - 1)
+    slots, programs = (reads, read_stride, writes, write_stride, fresh, padding, pool_size), heads * PARTS
+    unit, program = gl.program_id(0) // programs, gl.program_id(0) % programs
+    head, column, sequence = program // PARTS, program % PARTS * COLUMNS, unit
+    # The program that starts a wave later, or else the last.
+    later = gl.minimum(gl.program_id(0) + processors, gl.num_programs(0) - 1)
+    later_sequence = gl.minimum(later // programs, sequences - 1)
     if by_cut:
         sequence = sequence_of(cu_seqlens, unit + 1, spacing, sequences, tokens)
     elif not SUMMARY:  # noqa: SIM102
@@ -154,26 +153,25 @@ def hopper_chunk_scan(
     route = find_route(slots, sequence)
     assigned = SUMMARY or ((unit < narrow) & (own.span[2] > shortest)) == (SCANS == 1)
     if gl.where(opens, assigned, (rank >= 0) & (rank < own.count - SUMMARY)) & ~route.padding:
-        ahead = opens & (gl.program_id(0) + processors < gl.num_programs(0))
-        following = (gl.where(ahead, find_route(slots, later_sequence).source, -1), later[1], later[2])
-        current = (gl.where(opens, route.source, -1), head, part)
+        ahead = opens & (later == gl.program_id(0) + processors)
+        following = (gl.where(ahead, find_route(slots, later_sequence).source, -1), later % programs)
         first, end = piece_bounds(own, piece)
         batch, start, length = own.span[0], own.span[1] + first, end - first
-        gates = (g, beta, A_log, dt_bias, (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head))
+        g_strides, beta_strides = (g_batch, g_token, g_head), (beta_batch, beta_token, beta_head)
+        gates = head_gates(g, beta, A_log, dt_bias, g_strides, beta_strides, batch, start, head)
 
         # The piece lies between cuts `before` and `before + 1`, counted from 0.
         span, before, closes = Span(batch, start, length), own.first + piece - 2, piece == (0 if REVERSE else own.count)
         source, target = before + REVERSE, gl.where(opens & SUMMARY, sequence, before + 1 - REVERSE)
-        pieces = Pieces(carried, maps, source * heads, target * heads, opens, closes)
+        pieces = Pieces(carried, maps, source * heads + head, target * heads + head, opens, closes)
         stops = Stops(checkpoints, checkpoint_stride, (stop_tokens, stop_slots, stop_count, stop_rows), sequence, first)
-        ends = Ends(initial_state, final_state, state_stride, route.source, route.target, pieces, stops)
-        place = (batch.to(gl.int64) * tokens + start) * heads * V
-        outputs, saving = Outputs(o, y, place, heads * V), None
+        ends = Ends(initial_state, final_state, state_stride, route.source, route.target, head, pieces, stops)
+        first_row = ((batch.to(gl.int64) * tokens + start) * heads + head) * V
+        outputs, saving = Outputs(o, y, first_row, heads * V), None
         if states is not None:
             entry = saved_slot(edges, sequence, own.span, tokens, end if REVERSE else first, STEP)
-            saving = Saving(states if REVERSE else y_chunks, states, entry, edges + (own.origin + first) // STEP, head)
-        walk = Walk(span, None if turns is None else own_turns, head, head // group, head % group, group)
-        own_flags, stride = None, heads * SLICES
+            saving = Saving(states, entry, edges + (own.origin + first) // STEP, head)
+        own_flags, stride, place = None, heads * SLICES, (head // group, head, column)
         if flags is not None:
             block = first_block(cu_seqlens, sequence, own.span[1], tokens, STEP) + first // STEP
             own_flags = flags + block * stride + head * SLICES + column // 64
@@ -182,15 +180,15 @@ def hopper_chunk_scan(
         gdc_launch_dependents()
         gl.warp_specialize(
             [
-                (scan_role, (buffers, ends, outputs, saving, walk, column, K, V, V_FIRST, REVERSE, i))
+                (scan_role, (buffers, ends, outputs, saving, span, column, K, V, V_FIRST, REVERSE, i))
                 if i < SCANS
-                else (tile_role, (buffers, walk, scale, BOUNDED, i - SCANS, TILES, L2NORM, REVERSE, SUMMARY))
+                else (tile_role, (buffers, length, scale, BOUNDED, i - SCANS, TILES, L2NORM, REVERSE, SUMMARY))
                 if i < SCANS + TILES
-                else (copy_role, (buffers, q, k, v, o_chunks, walk, column, own_flags, stride, REVERSE))
+                else (copy_role, (buffers, q, k, v, o_chunks, y_chunks, span, place, own_flags, stride, REVERSE))
                 if i == SCANS + TILES
-                else (gate_role, (buffers, gates, walk, BETA_RANGE, REVERSE))
+                else (gate_role, (buffers, gates, length, A_log is not None, BETA_RANGE, REVERSE))
                 if i == SCANS + TILES + 1
-                else (prefetch_role, (buffers, walk, initial_state, state_stride, current, following, K * V, PARTS))
+                else (prefetch_role, (buffers, length, initial_state, state_stride, following, K * V, PARTS))
                 for i in (0, 1, 2, 3, 4, 5, 6)[: SCANS + TILES + 3]
             ],
             WARPS,

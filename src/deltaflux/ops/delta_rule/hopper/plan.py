@@ -8,8 +8,9 @@ from torch import Tensor
 
 from deltaflux.device.hopper.chunks import ChunkDescriptor
 from deltaflux.ops.delta_rule.hopper import compose, order, schedule
+from deltaflux.ops.delta_rule.hopper.config import NARROW, WIDE, Config, summarising, widest
 from deltaflux.ops.delta_rule.hopper.kernel import hopper_chunk_scan
-from deltaflux.ops.delta_rule.hopper.schedule import NARROW, WIDE, Config, Schedule, slices, summarising, widest
+from deltaflux.ops.delta_rule.hopper.schedule import Schedule
 from deltaflux.ops.delta_rule.kernel_arguments import gate_arguments, plan_guard, pool_arguments, shared_constants
 from deltaflux.ops.delta_rule.problem import Problem, Scan
 from deltaflux.runtime.devices import Gpu
@@ -22,107 +23,79 @@ def new_maps(problem: Problem, cuts: int) -> Tensor:
     return problem.v.new_empty(cuts, problem.v.shape[2], 2, keys, keys, dtype=torch.bfloat16)
 
 
-class Workspace(NamedTuple):
-    """The kernel explains these."""
+class _Pass(NamedTuple):
+    """What the launches of one pass over the sequences share. The kernel explains the tensors."""
 
+    problem: Problem
+    scan: Scan
+    gpu: Gpu
+    chosen: Schedule
     carried: Tensor
     maps: Tensor | None = None
-    order: Tensor | None = None
+    order: Tensor | None = None  # A summary has none.
     flags: Tensor | None = None
 
+    def summary(self, maps: Tensor | None, units: int, by_cut: bool, waits: bool) -> Launch:
+        problem, scan = self.problem._replace(form="chunk"), self.scan
+        bare = _Pass(problem, Scan(scan.v, scan.o, None, None, reverse=scan.reverse), *self[2:5], maps)
+        return bare.launch(NARROW if maps is None else summarising(problem), units, by_cut, waits)
 
-def _launch(
-    problem: Problem,
-    scan: Scan,
-    gpu: Gpu,
-    chosen: Schedule,
-    workspace: Workspace,
-    config: Config,
-    units: int,
-    by_cut: bool,
-) -> Launch:
-    """A summary has no order. The first launch of a call waits for what was there before, unless that is the guard."""
-    (_, _, heads, values), keys, summary = problem.v.shape, problem.k.shape[3], workspace.order is None
-    width = 64 if keys <= 64 else 128
-    if summary:
-        problem, scan = problem._replace(form="chunk"), Scan(scan.v, None, None, None, reverse=scan.reverse)
-    o, y, states = scan.o, scan.solved, scan.states
-    descriptors = [
-        None if x is None else ChunkDescriptor(x, columns)
-        for x, columns in ((problem.q, width), (problem.k, width), (scan.v, 64), (o, 64), (y, 64), (states, 64))
-    ]
-    tensors = (o, y, *pool_arguments(problem, scan), *workspace)
-    parts = slices(values, config) + (0 if workspace.maps is None else slices(keys, config))
-    first = summary or not (chosen.cuts or (config == WIDE and chosen.narrow))
-    waits = first and (chosen.ordered or scan.reverse or problem.cu_seqlens is None or (summary and not by_cut))
-    # Turns cost registers, so without them the kernel is compiled apart.
-    turns = chosen.turns if chosen.turns > 1 and not by_cut and config == widest(problem) else None
-    singles = units if turns is None else min(chosen.singles, units)
-    counts = (scan.edges, problem.sequences, gpu.processors, int(waits), int(by_cut), *map(int, chosen[:-1]), turns)
-    stages = config.depths if states is None else config.saving_depths
-    mixed = chosen.cuts or 0 < chosen.narrow < problem.sequences
-    warps = (*[4] * len(config.registers), 1, 1, 1)
-    return Launch(
-        hopper_chunk_scan,
-        programs=(singles * heads + (units - singles) * heads // chosen.turns) * parts,
-        arguments=(*descriptors, *tensors, *counts, *gate_arguments(problem)),
-        constants=(
-            *shared_constants(problem),
-            *config[:2],
-            warps,
-            stages,
-            (*config.registers, 32, 32, 32),
-            scan.reverse,
-        ),
-        warps=4,
-        dependent=True,
-        paired=bool(scan.reverse or (mixed and (summary or not by_cut))),
-    )
+    def launch(self, config: Config, units: int, by_cut: bool, waits: bool) -> Launch:
+        """With `waits`, its programs first wait for the launch before it."""
+        problem, scan, gpu, chosen, *workspace = self
+        (_, _, heads, values), keys, summary = problem.v.shape, problem.k.shape[3], self.order is None
+        width, outputs = 64 if keys <= 64 else 128, (None if summary else scan.o, scan.solved)
+        descriptors = [ChunkDescriptor(x, width) for x in (problem.q, problem.k)]
+        descriptors += [x if x is None else ChunkDescriptor(x, 64) for x in (scan.v, *outputs, scan.states)]
+        tensors = (*outputs, *pool_arguments(problem, scan), *workspace)
+        counts = (scan.edges, problem.sequences, gpu.processors, int(waits), int(by_cut), *map(int, chosen))
+        beside_another = (chosen.cuts or 0 < chosen.narrow < problem.sequences) and (summary or not by_cut)
+        return Launch(
+            hopper_chunk_scan,
+            programs=units * heads * (config.slices(values) + (0 if self.maps is None else config.slices(keys))),
+            arguments=(*descriptors, *tensors, *counts, *gate_arguments(problem)),
+            constants=(*shared_constants(problem), *config.constants(scan.states is not None), scan.reverse),
+            warps=4,
+            dependent=True,
+            paired=bool(scan.reverse or beside_another),
+        )
 
 
 def plan_scan(
     problem: Problem, scan: Scan, gpu: Gpu, every: bool, maps: Tensor | None = None, flags: Tensor | None = None
 ) -> list[Launch]:
     """A forward scan that cuts fills `maps`, or its own if there are none; a reverse one reads them."""
-    chosen = schedule.schedules(problem, scan, gpu, every)
-    return [launch for each in chosen for launch in _plan_schedule(problem, scan, gpu, each, maps, flags)]
-
-
-def _plan_schedule(
-    problem: Problem, scan: Scan, gpu: Gpu, chosen: Schedule, maps: Tensor | None, flags: Tensor | None
-) -> list[Launch]:
+    chosen = schedule.schedule_for(problem, scan, gpu, every)
     (_, _, heads, values), keys, offsets = problem.v.shape, problem.k.shape[3], problem.cu_seqlens
     carried = problem.v.new_empty(chosen.cuts, heads, values, keys, dtype=torch.float32)
     places = problem.v.new_empty(problem.sequences * chosen.ordered, dtype=torch.int32)
     scratch: tuple[Tensor, ...] = (carried, places)
-    launch, workspace = partial(_launch, problem, scan, gpu, chosen), Workspace(carried, None, places, flags)
+    shared = _Pass(problem, scan, gpu, chosen, carried, None, places, flags)
 
     launches = [] if scan.reverse else plan_guard(problem, scan.o, overlap=True)
     if offsets is not None and chosen.ordered:
         launches.append(order.plan(offsets, places, after_guard=not scan.reverse))
+    # The first scan waits for its inputs, unless it follows the guard alone, which has waited for them.
+    waits, scans = chosen.ordered or not launches, []
     if chosen.cuts:
         if maps is None or not len(maps):
             maps = new_maps(problem, chosen.cuts)
             scratch += (maps,)
-        config, wanted = (NARROW, None) if scan.reverse else (summarising(problem), maps)
-        launches.append(launch(Workspace(carried, wanted), config, chosen.cuts - 1, True))
+        scans.append(shared.summary(None if scan.reverse else maps, chosen.cuts - 1, True, waits))
     if chosen.narrow:
-        launches.append(launch(workspace, NARROW, chosen.narrow, False))
+        scans.append(shared.launch(NARROW, chosen.narrow, False, waits and not scans))
     if widest(problem) == WIDE and (chosen.narrow < problem.sequences or chosen.shortest >= 0):
-        launches.append(launch(workspace, WIDE, problem.sequences, False))
+        scans.append(shared.launch(WIDE, problem.sequences, False, waits and not scans))
     if maps is not None and chosen.cuts:
-        launches.append(compose.plan(problem, carried, maps, chosen.spacing, chosen.longest, scan.reverse, gpu))
-        launches.append(launch(workspace, schedule.after_cuts(problem, gpu, chosen.cuts), chosen.cuts, True))
-    return [*launches[:-1], launches[-1]._replace(scratch=scratch)]
+        scans.append(compose.plan(problem, carried, maps, chosen.spacing, chosen.longest, scan.reverse, gpu))
+        scans.append(shared.launch(schedule.after_cuts(problem, gpu, chosen.cuts), chosen.cuts, True, False))
+    return [*launches, *scans[:-1], scans[-1]._replace(scratch=scratch)]
 
 
 def plan_summary(problem: Problem, scan: Scan, maps: Tensor | None, gpu: Gpu) -> list[Launch]:
     """Fill `scan.final_state` [N, HV, V, K] with each sequence's N, and `maps` with its M."""
     assert scan.final_state is not None
-    config = NARROW if maps is None else summarising(problem)
-    return [
-        _launch(problem, scan, gpu, Schedule(0), Workspace(scan.final_state, maps), config, problem.sequences, False)
-    ]
+    return [_Pass(problem, scan, gpu, Schedule(0), scan.final_state).summary(maps, problem.sequences, False, True)]
 
 
 def plan(problem: Problem, o: Tensor, final_state: Tensor | None, gpu: Gpu, every: bool = False) -> list[Launch]:

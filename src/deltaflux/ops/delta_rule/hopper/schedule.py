@@ -9,25 +9,12 @@ from typing import NamedTuple
 import torch
 
 from deltaflux.device.segments import STEP
-from deltaflux.ops.delta_rule.hopper.walk import MOST_TURNS
+from deltaflux.ops.delta_rule.hopper.config import NARROW, Config, summarising, widest
 from deltaflux.ops.delta_rule.problem import Problem, Scan
 from deltaflux.runtime.devices import Gpu
 
-
-class Config(NamedTuple):
-    scans: int  # Scan roles, of 64 value columns each.
-    tiles: int  # Tile roles, which take the chunks in turn.
-    registers: tuple[int, ...]  # Of those roles but the first, which gets what is left.
-    depths: tuple[int, int, int]  # As `allocate_buffers` takes them.
-    saving_depths: tuple[int, int, int]  # In training, which needs room for what it saves.
-    cost: float  # Costs are microseconds on an H100, here for a chunk.
-
-
-NARROW = Config(1, 2, (136, 136), (4, 3, 4), (4, 3, 3), cost=1.5)
-WIDE = Config(2, 1, (176, 128), (4, 3, 2), (3, 3, 2), cost=2.35)
-WIDE_SUMMARY = Config(2, 2, (144, 80, 80), (4, 4, 4), (4, 4, 4), cost=1.55)
+# Costs are microseconds on an H100.
 _START_COST = 7.0  # Of a program.
-_TURN_COST = 3.5  # Of each later head that it takes.
 _CUT_COST = 4.0
 _LONG = 250.0  # From this time on, a few idle launches cost 2% at most.
 _COMPOSE_COST = 1.5  # For each cut of a sequence.
@@ -47,34 +34,17 @@ class Schedule(NamedTuple):
     cuts: int = 0
     spacing: int = NEVER
     longest: int = NEVER
-    # Beyond the first `singles` sequences, a program of the widest configuration takes this many heads in turn.
-    singles: int = 0
-    turns: int = 1
-
-
-def widest(problem: Problem) -> Config:
-    """float16 lacks the registers for WIDE."""
-    return WIDE if problem.v.shape[3] > 64 and problem.v.dtype == torch.bfloat16 else NARROW
-
-
-def summarising(problem: Problem) -> Config:
-    """For the summaries of a forward scan."""
-    return WIDE_SUMMARY if widest(problem) == WIDE else NARROW
-
-
-def slices(columns: int, config: Config) -> int:
-    return -(-columns // (64 * config.scans))
 
 
 def _summary_programs(problem: Problem) -> int:
     """For one piece."""
     config = summarising(problem)
-    return problem.v.shape[2] * (slices(problem.v.shape[3], config) + slices(problem.k.shape[3], config))
+    return problem.v.shape[2] * (config.slices(problem.v.shape[3]) + config.slices(problem.k.shape[3]))
 
 
 def _room(problem: Problem, gpu: Gpu, config: Config) -> int:
     """The sequences, or pieces, that fit in one wave."""
-    return gpu.processors // (problem.v.shape[2] * slices(problem.v.shape[3], config))
+    return gpu.processors // (problem.v.shape[2] * config.slices(problem.v.shape[3]))
 
 
 def cut_limit(problem: Problem, gpu: Gpu) -> int:
@@ -91,7 +61,7 @@ def after_cuts(problem: Problem, gpu: Gpu, cuts: int) -> Config:
 def _work(problem: Problem, reverse: bool) -> float:
     """The time on one SM for a chunk of every head. The gradient kernel takes the SMs that the reverse scan leaves."""
     (_, _, heads, values), config = problem.v.shape, widest(problem)
-    return heads * (slices(values, config) * config.cost + reverse * values / 128 * _GRADIENT_COST)
+    return heads * (config.slices(values) * config.cost + reverse * values / 128 * _GRADIENT_COST)
 
 
 def _reverse_cut_limit(problem: Problem, gpu: Gpu) -> int:
@@ -113,7 +83,7 @@ def _share_out(problem: Problem, gpu: Gpu) -> int:
     """How many sequences should run narrow, if all are equally long and whole."""
     (batch, tokens, heads, values), count, config = problem.v.shape, problem.sequences, widest(problem)
     times = [_time(batch * tokens / count, x.cost) for x in (NARROW, config)]
-    narrow, wide = (heads * slices(values, x) / gpu.processors for x in (NARROW, config))  # Waves for a sequence.
+    narrow, wide = (heads * x.slices(values) / gpu.processors for x in (NARROW, config))  # Waves for a sequence.
     rest = count - math.floor((math.ceil(count * wide) - 1) / wide)  # Those that do not fit the full waves.
     choices = [count] if config == NARROW else [count, rest, 0]
     return min(
@@ -144,26 +114,6 @@ def _allowed_cuts(problem: Problem, scan: Scan, gpu: Gpu) -> int:
     return _room(problem, gpu, widest(problem))
 
 
-def _with_turns(schedule: Schedule, problem: Problem, gpu: Gpu, balanced: float) -> Schedule:
-    """As many turns as save time if the sequences are equally long, for those that cannot then outlast the batch."""
-    (batch, tokens, heads, values), count, config = problem.v.shape, problem.sequences, widest(problem)
-    programs, ragged = heads * slices(values, config), problem.cu_seqlens is not None
-    time = _time(batch * tokens / count, config.cost)
-
-    def estimate(turns: int) -> tuple[float, int, int]:
-        # In order, sequence n has at most 1 / (n + 1) of the tokens.
-        singles = min(int(turns * _time(tokens, config.cost) / balanced), count) if ragged and turns > 1 else 0
-        each = _START_COST + turns * max(time - _START_COST, 0) + (turns - 1) * _TURN_COST
-        waves = math.ceil(programs * (count - singles) / turns / gpu.processors)
-        first = programs * singles / gpu.processors * time + (singles > 0 and not schedule.ordered) * _SORT_COST
-        return first + waves * each, turns, singles
-
-    _, turns, singles = min(estimate(turns) for turns in range(1, MOST_TURNS.value + 1) if heads % turns == 0)
-    if 2 * singles >= count or count * programs < 2 * gpu.processors:
-        return schedule
-    return schedule._replace(ordered=schedule.ordered or singles > 0, singles=singles, turns=turns)
-
-
 def choose_schedule(problem: Problem, scan: Scan, gpu: Gpu) -> Schedule:
     (batch, tokens, heads, _), count, config = problem.v.shape, problem.sequences, widest(problem)
     packed, total, room = problem.cu_seqlens is not None, batch * tokens, _room(problem, gpu, NARROW)
@@ -178,9 +128,6 @@ def choose_schedule(problem: Problem, scan: Scan, gpu: Gpu) -> Schedule:
         shortest = min(shortest, total // count - 1) if narrow else shortest
         schedule = Schedule(count, ordered=True) if narrow == count else Schedule(room, shortest, True)
 
-    if scan.states is None:
-        schedule = _with_turns(schedule, problem, gpu, balanced)
-
     limit = min(_allowed_cuts(problem, scan, gpu), total // _LEAST_SPACING)
     if limit > 1 and total < NEVER // 2:
         time, spacing = min(_cut(problem, gpu, cuts) for cuts in {limit, min(limit, cut_limit(problem, gpu))})
@@ -191,9 +138,8 @@ def choose_schedule(problem: Problem, scan: Scan, gpu: Gpu) -> Schedule:
     return schedule
 
 
-def schedules(problem: Problem, scan: Scan, gpu: Gpu, every: bool) -> list[Schedule]:
-    """The call's own. With `every`, stand-ins that launch all that any length could, which are only for compiling."""
-    if not every:
-        return [choose_schedule(problem, scan, gpu)]
-    plain = Schedule(1, 0, problem.cu_seqlens is not None, min(_allowed_cuts(problem, scan, gpu), 2))
-    return [plain] if scan.states is not None else [plain, Schedule(widest(problem) == NARROW, turns=2)]
+def schedule_for(problem: Problem, scan: Scan, gpu: Gpu, every: bool) -> Schedule:
+    """The call's own. With `every`, a stand-in that launches all that any length could, which is only for compiling."""
+    if every:
+        return Schedule(1, 0, problem.cu_seqlens is not None, min(_allowed_cuts(problem, scan, gpu), 2))
+    return choose_schedule(problem, scan, gpu)

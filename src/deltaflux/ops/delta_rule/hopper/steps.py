@@ -12,19 +12,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from deltaflux.device.hopper.chunks import CHUNK, Span, chunk_box, store_rows
+from deltaflux.device.hopper.chunks import CHUNK, store_rows
 from deltaflux.device.hopper.compat import barrier, tma_store
 from deltaflux.device.hopper.flags import await_stores
 from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, left_operand, rounded, scale_rows, squares_of, widen
 from deltaflux.device.hopper.rings import await_step, slot
 from deltaflux.device.hopper.scheduling import always, opaque
-from deltaflux.ops.delta_rule.hopper.buffers import Buffers
+from deltaflux.ops.delta_rule.hopper.buffers import Buffers, solved_slot
 
 
 class Saving(NamedTuple):
-    """Where training keeps Y, and the state at every other chunk."""
+    """Where training keeps the state at every other chunk."""
 
-    y: tma.tensor_descriptor  # Unused in reverse.
     states: tma.tensor_descriptor
     entry: gl.tensor  # The slot of the state that the piece starts from, or -1.
     first: gl.tensor  # The slot that the piece's first token would have.
@@ -66,17 +65,6 @@ def _inverse(buffers: Buffers, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _stage(staging: gl.shared_memory_descriptor, tiles: gl.tuple, TRANSPOSED: gl.constexpr) -> None:
-    """Put tiles where TMA can read them, once it has read the last ones."""
-    tma.store_wait(0)
-    barrier()
-    for i in gl.static_range(len(tiles)):
-        (staging.index(i).permute((1, 0)) if TRANSPOSED else staging.index(i)).store(tiles[i])
-    fence_async_shared()
-    barrier()
-
-
-@gluon.jit
 def _save_state(
     state: gl.tensor,
     staging: gl.shared_memory_descriptor,
@@ -90,17 +78,23 @@ def _save_state(
     if number >= 0:
         if REVERSE:
             await_stores(0)
-        tiles = squares_of(rounded(state, staging.dtype))
-        _stage(staging, tiles, False)
+        tiles = squares_of(state)
+        tma.store_wait(0)
+        barrier()
+        for i in gl.static_range(len(tiles)):
+            staging.index(i).store(tiles[i])
+        fence_async_shared()
+        barrier()
         for i in gl.static_range(len(tiles)):
             tma_store(saving.states, (number, column, saving.head, 64 * i), staging.index(i))
 
 
 @gluon.jit
-def _residual(pending: gl.tensor, unit: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.constexpr) -> gl.tuple:
-    """V - S K^T e, as `_narrow` gives it, while S K^T is on its way."""
+def _residual(recalled: gl.tensor, unit: gl.tensor, buffers: Buffers, step: gl.tensor, PART: gl.constexpr) -> gl.tuple:
+    """V - S K^T e, as `_narrow` gives it. S K^T may still be on its way."""
     v, recall = slot(buffers.v[PART], step).permute((1, 0)).load(SQUARE), _columns(buffers.vectors.recall, step)
-    recalled = warpgroup_mma_wait(0, deps=[pending]) if not isinstance(pending, gl.tensor) else pending
+    if not isinstance(recalled, gl.tensor):
+        recalled = warpgroup_mma_wait(0, deps=[recalled])
     return _narrow(widen(v) + scale_rows(recalled, unit) * recall, 0.0, buffers.k.dtype, SQUARE)
 
 
@@ -109,23 +103,21 @@ def forward_step(
     state: gl.tensor,
     buffers: Buffers,
     saving: Saving,
-    span: Span,
     step: gl.tensor,
-    whole: gl.tensor,
     column: gl.tensor,
     PART: gl.constexpr,
 ) -> gl.tensor:
-    """Overwrite one chunk of v with its output, and return the next state. The caller finishes a short chunk."""
+    """Overwrite one chunk of v with its output, and return the next state."""
     dtype: gl.constexpr = buffers.k.dtype
     STATE: gl.constexpr = state.type.layout
     HALF: gl.constexpr = dtype == gl.float16
     zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
     vectors = buffers.vectors
-    if saving is not None:
-        _save_state(state, buffers.staging[PART], saving, step, step, column, False)
 
     # Y = (V - S K^T e) T. With two scan roles, S K^T must leave the registers before S Q^T enters them.
     narrow, state_unit = _narrow(state, 0.0, dtype, SQUARE)
+    if saving is not None:
+        _save_state(rounded(state, dtype), buffers.staging[PART], saving, step, step, column, False)
     await_step(buffers.ready, step)
     residual, y_unit = left_operand(rounded(zero, dtype), SQUARE), state_unit
     if len(buffers.v) == 1 or always(opaque(step), 0):
@@ -137,6 +129,8 @@ def forward_step(
     o, narrow = warpgroup_mma_wait(0, deps=[o, narrow])
     read = _columns(vectors.read, step)
     y = warpgroup_mma(residual, inverse, zero, use_acc=False, is_async=True)
+    if saving is not None:
+        mbarrier.arrive(slot(buffers.queried, step))
     o, state = o * read, scale_rows(state, decay)
     y, residual = warpgroup_mma_wait(0, deps=[y, residual])
     write = _columns(vectors.write, step)
@@ -151,16 +145,14 @@ def forward_step(
     update, unit = _narrow(y * write, least * decay, dtype, STATE)
     state = warpgroup_mma(update, slot(buffers.k, step), scale_rows(state, _reciprocal(unit)), is_async=True)
     if saving is not None:
-        _stage(buffers.staging[PART], (rounded(y, dtype),), True)
+        await_step(buffers.queried, step)
+        solved_slot(buffers, step, PART).permute((1, 0)).store(rounded(y, dtype))
     o, mixed = warpgroup_mma_wait(1, deps=[o, mixed])
     if HALF:
         o = scale_rows(o, o_unit) * _columns(vectors.output, step)
     slot(buffers.v[PART], step).permute((1, 0)).store(o.to(dtype))
     state, update = warpgroup_mma_wait(0, deps=[state, update])
-    mbarrier.arrive(slot(buffers.done, step), pred=whole)
-    if saving is not None:  # noqa: SIM102
-        if whole:
-            tma_store(saving.y, chunk_box(span, step, saving.head, column), buffers.staging[PART].index(0))
+    mbarrier.arrive(slot(buffers.done, step))
     return scale_rows(state, unit)
 
 
@@ -208,7 +200,7 @@ def reverse_step(
     zero = gl.zeros([64, CHUNK], gl.float32, SQUARE)
     k, tile, vectors = slot(buffers.k, step), slot(buffers.v[PART], step), buffers.vectors
     if saving is not None:
-        _save_state(state, buffers.staging[PART], saving, step, chunk + 1, column, True)
+        _save_state(rounded(state, dtype), buffers.staging[PART], saving, step, chunk + 1, column, True)
 
     # Z = (D K^T f + dO P^T) T^T, while D = D e_last + (dO e) Q.
     narrow = left_operand(rounded(state, dtype), SQUARE)

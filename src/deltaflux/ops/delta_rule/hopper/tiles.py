@@ -10,12 +10,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from deltaflux.device.gates import inverse_norm, is_tiny
-from deltaflux.device.hopper.chunks import CHUNK
+from deltaflux.device.hopper.chunks import CHUNK, chunk_of
 from deltaflux.device.hopper.inverse import diagonal, diagonal_blocks, invert_upper
 from deltaflux.device.hopper.layouts import COLUMNS, ROWS, SQUARE, rounded, row_squares, upper_triangle
 from deltaflux.device.hopper.rings import await_step, slot
 from deltaflux.ops.delta_rule.hopper.buffers import Buffers
-from deltaflux.ops.delta_rule.hopper.walk import Walk, count_steps, locate
 
 # Below the square of float16's smallest number, so it matters only for rows of zeros.
 _TINY = gl.constexpr(2.0**-60)
@@ -27,7 +26,7 @@ _LANES = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 def _prepare(
     buffers: Buffers,
     step: gl.tensor,
-    walk: Walk,
+    length: gl.tensor,
     scale: gl.tensor,
     L2NORM: gl.constexpr,
     REVERSE: gl.constexpr,
@@ -46,8 +45,7 @@ def _prepare(
     q, k = slot(buffers.q, step), slot(buffers.k, step)
 
     await_step(buffers.loaded, step)
-    turn, _, short = locate(walk, step, REVERSE)
-    mbarrier.wait(buffers.cleared.index(turn), 0, pred=short)
+    mbarrier.wait(buffers.cleared.index(0), 0, pred=chunk_of(step, length, REVERSE) == length // CHUNK)
     gate, total = slot(vectors.gate, step).load(ROWS), slot(vectors.total, step).load(ROWS)
     beta = slot(vectors.beta, step).load(ROWS)
     gram = warpgroup_mma(k, k.permute((1, 0)), zero, use_acc=False, is_async=True)
@@ -112,7 +110,7 @@ def _prepare(
 @gluon.jit
 def tile_role(
     buffers: Buffers,
-    walk: Walk,
+    length: gl.tensor,
     scale: gl.tensor,
     BOUNDED: gl.constexpr,
     FIRST: gl.constexpr,
@@ -127,20 +125,20 @@ def tile_role(
     bfloat16's range, so a chunk of bfloat16 that overflows is prepared again. With BOUNDED, none can.
     """
     dtype: gl.constexpr = buffers.k.dtype
-    step, steps = gl.to_tensor(FIRST), count_steps(walk)
+    step, steps = gl.to_tensor(FIRST), gl.cdiv(length, CHUNK)
     if dtype == gl.float16 or BOUNDED:
         for each in range(step, steps, STEP):
-            _prepare(buffers, each, walk, scale, L2NORM, REVERSE, SUMMARY, gl.float16, False)
+            _prepare(buffers, each, length, scale, L2NORM, REVERSE, SUMMARY, gl.float16, False)
             mbarrier.arrive(slot(buffers.inverted, each))
     else:
         while step < steps:
             fits = gl.to_tensor(True)
             while fits & (step < steps):
-                _prepare(buffers, step, walk, scale, L2NORM, REVERSE, SUMMARY, gl.float16, True)
+                _prepare(buffers, step, length, scale, L2NORM, REVERSE, SUMMARY, gl.float16, True)
                 fits = gl.max(slot(buffers.overflow, step).load(_LANES).to(gl.int32, bitcast=True), 0) <= 0
                 mbarrier.arrive(slot(buffers.inverted, step), pred=fits)
                 step += gl.where(fits, STEP, 0)
             if not fits:
-                _prepare(buffers, step, walk, scale, L2NORM, REVERSE, SUMMARY, dtype, False, True)
+                _prepare(buffers, step, length, scale, L2NORM, REVERSE, SUMMARY, dtype, False, True)
                 mbarrier.arrive(slot(buffers.inverted, step))
                 step += STEP

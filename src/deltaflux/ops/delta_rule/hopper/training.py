@@ -7,6 +7,7 @@ from torch import Tensor
 
 from deltaflux.device.segments import STEP
 from deltaflux.ops.delta_rule.hopper import gradients, plan, schedule
+from deltaflux.ops.delta_rule.hopper.config import NARROW
 from deltaflux.ops.delta_rule.kernel_arguments import GateParts, new_states
 from deltaflux.ops.delta_rule.problem import Gradients, Problem, Scan
 from deltaflux.runtime.devices import Gpu
@@ -33,7 +34,7 @@ def plan_backward(
     batch, tokens, heads, values = problem.v.shape
     blocks = count_blocks(problem.cu_seqlens, batch, tokens, BLOCK)
     reverse = reverse._replace(states=states)
-    flags = states.new_empty(blocks, heads, schedule.slices(values, schedule.NARROW), dtype=torch.int32)
+    flags = states.new_empty(blocks, heads, NARROW.slices(values), dtype=torch.int32)
     scans = plan.plan_scan(problem, reverse, gpu, every, saved[2], flags)
     launch, parts = gradients.plan(problem, forward, reverse, targets[:2], flags, gpu)
     return [*scans, launch._replace(scratch=(*launch.scratch, states, flags))], parts
