@@ -48,7 +48,9 @@ def launches(target: str, gpu: Gpu) -> Iterator[Launch]:
             if trains:
                 given = (*outputs, *module.new_saved(problem, gpu))
                 yield from training.plan_forward(module, problem, given, gpu, True)
-                yield from training.plan_backward(module, problem, given, problem.new_gradients(), gpu, True)
+                sums = training.new_sums(module, problem, gpu)
+                yield from training.plan_backward(module, problem, given, sums, gpu, True)
+                yield from training.plan_gates(problem, sums, problem.new_gradients()[3:7])
     for keys, v_first, decode in itertools.product((128, 256), (False, True), (False, True)):
         problem = make_problem(torch.bfloat16, keys, keys, True)._replace(state_v_first=v_first)
         if decode:

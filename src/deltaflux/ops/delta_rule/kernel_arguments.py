@@ -1,6 +1,6 @@
 """The arguments that the GPU kernels of the gated delta rule share."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,16 +20,6 @@ VARYING = (
 POOL_VARYING = ("state_stride", "checkpoint_stride", *guard.POOL_VARYING)
 """The same for `pool_arguments`."""
 STRIDES = tuple(f"{name}_{axis}" for name in "qkv" for axis in ("batch", "token", "head"))
-
-
-class GateParts(NamedTuple):
-    """Terms of dg and dbeta in float32, each [blocks, HV, terms, tokens of a block]."""
-
-    g: Tensor
-    beta: Tensor
-    # With this, dg_t sums `g` from t on and `leaving` before t. And `beta` comes from dV in place of Z, except in the
-    # rows of a tiny beta, where dV still holds Z.
-    leaving: Tensor | None = None
 
 
 def new_states(problem: Problem, initial_state: Tensor | None, block: int, dtype: torch.dtype) -> Tensor:

@@ -21,6 +21,21 @@ class Gradients(NamedTuple):
     initial_state: Tensor | None
 
 
+class GateParts(NamedTuple):
+    """Terms of dg and dbeta in float32, each [blocks, HV, terms, tokens of a block]."""
+
+    g: Tensor
+    beta: Tensor
+    # With this, dg_t sums `g` from t on and `leaving` before t. And `beta` comes from dV in place of Z, except in the
+    # rows of a tiny beta, where dV still holds Z.
+    leaving: Tensor | None = None
+
+
+def new_like(*inputs: Tensor | None) -> list[Any]:
+    """Room for their gradients."""
+    return [None if x is None else x.new_empty(x.shape) for x in inputs]
+
+
 class Scan(NamedTuple):
     """The tensors of a pass over the sequences.
 
@@ -143,7 +158,7 @@ class Problem(NamedTuple):
         return o, o.new_empty(self.state_shape, dtype=self.state_dtype) if self.output_final_state else None
 
     def new_gradients(self) -> Gradients:
-        return Gradients._make([None if x is None else x.new_empty(x.shape) for x in self.differentiable])
+        return Gradients._make(new_like(*self.differentiable))
 
 
 TENSORS = Problem._fields.index("scale")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from deltaflux.ops.delta_rule import backends
-from deltaflux.ops.delta_rule.problem import TENSORS, Gradients, Problem, Scan
+from deltaflux.ops.delta_rule.problem import TENSORS, GateParts, Gradients, Problem, Scan, new_like
 from deltaflux.runtime import replay
 from deltaflux.runtime.devices import Gpu, describe_gpu
 from deltaflux.runtime.operation import Results
@@ -46,21 +46,28 @@ def plan_forward(module: ModuleType, problem: Problem, outputs: Sequence[Any], g
     return [*module.plan_forward(problem, scan, saved, gpu, every)]
 
 
+def new_sums(module: ModuleType, problem: Problem, gpu: Gpu) -> list[Any]:
+    """What the backward pass makes first: the gradients of q, k, v and the initial state, and then `GateParts`."""
+    return [*new_like(problem.q, problem.k, problem.v, problem.initial_state), *module.new_parts(problem, gpu)]
+
+
 def plan_backward(
-    module: ModuleType,
-    problem: Problem,
-    given: Sequence[Any],
-    outputs: Sequence[Any],
-    gpu: Gpu,
-    every: bool,
+    module: ModuleType, problem: Problem, given: Sequence[Any], sums: Sequence[Any], gpu: Gpu, every: bool
 ) -> list["Launch"]:
-    """`given` are the results' gradients and then what was saved. `outputs` are `Gradients`."""
+    """`given` are the results' gradients and then what was saved. `sums` are `new_sums`."""
     grad_o, grad_final_state, *saved = given
-    targets = Gradients._make(outputs)
     forward = Scan(problem.v, problem.v, problem.initial_state, None, *saved[:2])
-    reverse = Scan(grad_o, targets.v, grad_final_state, targets.initial_state, reverse=True)
-    launches, parts = module.plan_backward(problem, forward, reverse, saved, targets, gpu, every)
-    return [*launches, *backends.kernels("portable.gate_gradients").plan(problem, parts, targets)]
+    reverse = Scan(grad_o, sums[2], grad_final_state, sums[3], reverse=True)
+    return [*module.plan_backward(problem, forward, reverse, saved, sums[:2], GateParts(*sums[4:]), gpu, every)]
+
+
+def _join(sums: Sequence[Any], gates: Sequence[Any]) -> Gradients:
+    return Gradients._make((*sums[:3], *gates, sums[3]))
+
+
+def plan_gates(problem: Problem, sums: Sequence[Any], gates: Sequence[Any], *_: object) -> list["Launch"]:
+    """`gates` are the gradients of g, beta, A_log and dt_bias."""
+    return [*backends.kernels("portable.gate_gradients").plan(problem, GateParts(*sums[4:]), _join(sums, gates))]
 
 
 def run_saving(problem: Problem) -> tuple[Results, Sequence[Tensor]]:
@@ -80,17 +87,27 @@ def run_backward(problem: Problem, saved: Sequence[Tensor], upstream: Results) -
         grad_o = problem.v.new_zeros(()).expand(problem.v.shape)
     given = (grad_o, grad_final_state, *saved)
     inputs, options = (*problem[:TENSORS], *given), (*problem[TENSORS:], "backward")
-    if not (gradients := replay.replay(inputs, options)):
+    if not (sums := replay.replay(inputs, options)):
         backend = backends.choose(problem)
-        if backend != "cpu" and problem.form == "recurrent":
-            return _recurrent_backward(problem, grad_o, grad_final_state)
-        gradients = problem.new_gradients()
         if backend == "cpu":
-            launches = backends.kernels("cpu.backward").plan(problem, grad_o, grad_final_state, gradients)
-            replay.run_once(launches, problem.v)
-        else:
-            plan = partial(plan_backward, saving_kernels(problem, backend), problem, given, gradients)
-            backends.launch(problem, plan, inputs, options, gradients)
+            return _cpu_backward(problem, grad_o, grad_final_state)
+        if problem.form == "recurrent":
+            return _recurrent_backward(problem, grad_o, grad_final_state)
+        module = saving_kernels(problem, backend)
+        sums = new_sums(module, problem, describe_gpu(problem.v.device))
+        backends.launch(problem, partial(plan_backward, module, problem, given, sums), inputs, options, sums)
+
+    # The gates' gradients come apart, when the reverse scan's states are gone, which lowers the peak of memory.
+    inputs, options = (*problem[:TENSORS], *sums), (*problem[TENSORS:], "gates")
+    if not (gates := replay.replay(inputs, options)):
+        gates = new_like(problem.g, problem.beta, problem.A_log, problem.dt_bias)
+        backends.launch(problem, partial(plan_gates, problem, sums, gates), inputs, options, gates)
+    return [x for x in _join(sums, gates) if x is not None]
+
+
+def _cpu_backward(problem: Problem, grad_o: Tensor, grad_final_state: Tensor | None) -> list[Tensor]:
+    gradients = problem.new_gradients()
+    replay.run_once(backends.kernels("cpu.backward").plan(problem, grad_o, grad_final_state, gradients), problem.v)
     return [x for x in gradients if x is not None]
 
 

@@ -7,6 +7,7 @@ soon as the last pass has finished with it.
 It runs beside the reverse scan, on the SMs which that leaves idle, and follows it from the last block to the first.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,10 +43,11 @@ from deltaflux.ops.delta_rule.hopper.block import (
     shares,
     start_pass,
 )
-from deltaflux.ops.delta_rule.kernel_arguments import VARYING, GateParts, gate_arguments, shared_constants
-from deltaflux.ops.delta_rule.problem import Problem, Scan
+from deltaflux.ops.delta_rule.kernel_arguments import VARYING, gate_arguments, shared_constants
+from deltaflux.ops.delta_rule.problem import GateParts, Problem, Scan
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
+from deltaflux.runtime.sequences import count_blocks
 
 _WAVES = 3.5
 _VECTORS = gl.constexpr(len(Vectors._fields))
@@ -232,24 +234,31 @@ def _runs(blocks: int, key_heads: int, gpu: Gpu) -> tuple[int, int]:
     return run, min(-(-run * gpu.processors // (2 * key_heads)), blocks) * key_heads
 
 
+def new_parts(problem: Problem, gpu: Gpu) -> GateParts:
+    batch, tokens, heads, values = problem.v.shape
+    shape = (
+        count_blocks(problem.cu_seqlens, batch, tokens, BLOCK.value),
+        heads,
+        -(-values // BLOCK.value),
+        BLOCK.value,
+    )
+    return GateParts._make(problem.v.new_empty(shape, dtype=torch.float32) for _ in GateParts._fields)
+
+
 def plan(
-    problem: Problem, forward: Scan, reverse: Scan, targets: tuple[Tensor, Tensor], flags: Tensor, gpu: Gpu
-) -> tuple[Launch, GateParts]:
+    problem: Problem, forward: Scan, reverse: Scan, targets: Sequence[Tensor], parts: GateParts, flags: Tensor, gpu: Gpu
+) -> Launch:
     """`targets` are dq and dk."""
-    blocks, heads, slices = flags.shape
-    shape = (blocks, heads, -(-problem.v.shape[3] // BLOCK.value), BLOCK.value)
-    parts = tuple(flags.new_empty(shape, dtype=torch.float32) for _ in GateParts._fields)
+    blocks, _, slices = flags.shape
     sources: Any = (forward.solved, reverse.o, reverse.v, forward.states, reverse.states, problem.q, problem.k)
     descriptors = [ChunkDescriptor(x, BLOCK.value, BLOCK.value) for x in (*sources, *targets)]
     run, singles = _runs(blocks, problem.k.shape[2], gpu)
     counts = (slices, run, singles, problem.sequences, forward.edges, reverse.edges)
-    launch = Launch(
+    return Launch(
         hopper_chunk_gradients,
         programs=singles + (blocks * problem.k.shape[2] - singles) // run,
         arguments=(*descriptors, *targets, *parts, flags, *counts, *gate_arguments(problem)),
         constants=shared_constants(problem)[:4],
         warps=8,
         dependent=True,
-        scratch=parts,
     )
-    return launch, GateParts(*parts)

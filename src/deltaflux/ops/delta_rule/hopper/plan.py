@@ -45,8 +45,8 @@ class _Pass(NamedTuple):
         problem, scan, gpu, chosen, *workspace = self
         (_, _, heads, values), keys, summary = problem.v.shape, problem.k.shape[3], self.order is None
         width, outputs = 64 if keys <= 64 else 128, (None if summary else scan.o, scan.solved)
-        descriptors = [ChunkDescriptor(x, width) for x in (problem.q, problem.k)]
-        descriptors += [x if x is None else ChunkDescriptor(x, 64) for x in (scan.v, *outputs, scan.states)]
+        boxes = [(problem.q, width), (problem.k, width), *((x, 64) for x in (scan.v, *outputs, scan.states))]
+        descriptors = [None if x is None else ChunkDescriptor(x, columns) for x, columns in boxes]
         tensors = (*outputs, *pool_arguments(problem, scan), *workspace)
         counts = (scan.edges, problem.sequences, gpu.processors, int(waits), int(by_cut), *map(int, chosen))
         beside_another = (chosen.cuts or 0 < chosen.narrow < problem.sequences) and (summary or not by_cut)

@@ -8,11 +8,10 @@ from torch import Tensor
 from deltaflux.device.segments import STEP
 from deltaflux.ops.delta_rule.hopper import gradients, plan, schedule
 from deltaflux.ops.delta_rule.hopper.config import NARROW
-from deltaflux.ops.delta_rule.kernel_arguments import GateParts, new_states
-from deltaflux.ops.delta_rule.problem import Gradients, Problem, Scan
+from deltaflux.ops.delta_rule.kernel_arguments import new_states
+from deltaflux.ops.delta_rule.problem import GateParts, Problem, Scan
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
-from deltaflux.runtime.sequences import count_blocks
 
 BLOCK = STEP.value
 
@@ -27,14 +26,25 @@ def plan_forward(problem: Problem, scan: Scan, saved: Sequence[Tensor], gpu: Gpu
     return plan.plan_scan(problem, scan, gpu, every, saved[2])
 
 
+new_parts = gradients.new_parts
+
+
 def plan_backward(
-    problem: Problem, forward: Scan, reverse: Scan, saved: Sequence[Tensor], targets: Gradients, gpu: Gpu, every: bool
-) -> tuple[list[Launch], GateParts]:
+    problem: Problem,
+    forward: Scan,
+    reverse: Scan,
+    saved: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    parts: GateParts,
+    gpu: Gpu,
+    every: bool,
+) -> list[Launch]:
+    """`targets` are dq and dk."""
     states = new_states(problem, reverse.initial_state, BLOCK, torch.bfloat16)
-    batch, tokens, heads, values = problem.v.shape
-    blocks = count_blocks(problem.cu_seqlens, batch, tokens, BLOCK)
     reverse = reverse._replace(states=states)
-    flags = states.new_empty(blocks, heads, NARROW.slices(values), dtype=torch.int32)
+    flags = states.new_empty(*parts.g.shape[:2], NARROW.slices(problem.v.shape[3]), dtype=torch.int32)
     scans = plan.plan_scan(problem, reverse, gpu, every, saved[2], flags)
-    launch, parts = gradients.plan(problem, forward, reverse, targets[:2], flags, gpu)
-    return [*scans, launch._replace(scratch=(*launch.scratch, states, flags))], parts
+    return [
+        *scans,
+        gradients.plan(problem, forward, reverse, targets, parts, flags, gpu)._replace(scratch=(states, flags)),
+    ]

@@ -15,8 +15,8 @@ from deltaflux.device.gates import (
 )
 from deltaflux.device.rows import dense_head, load_tile, store_tile
 from deltaflux.device.sequences import locate_block
-from deltaflux.ops.delta_rule.kernel_arguments import VARYING, GateParts, gate_arguments
-from deltaflux.ops.delta_rule.problem import Gradients, Problem
+from deltaflux.ops.delta_rule.kernel_arguments import VARYING, gate_arguments
+from deltaflux.ops.delta_rule.problem import GateParts, Gradients, Problem
 from deltaflux.runtime import sums
 from deltaflux.runtime.guard import zero_spare_rows
 from deltaflux.runtime.launch import Launch

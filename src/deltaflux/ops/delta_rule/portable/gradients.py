@@ -8,6 +8,7 @@ Within a block of tokens, with S its first state, D the gradient of its last, an
 `pairs` makes F and E. dg_t sums every path that crosses token t, and nothing else, so it has no terms that cancel.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,6 @@ from deltaflux.device.sequences import locate_block
 from deltaflux.device.states import saved_slot
 from deltaflux.ops.delta_rule.kernel_arguments import (
     STRIDES,
-    GateParts,
     gate_arguments,
     shared_constants,
     strided_rows,
@@ -31,7 +31,7 @@ from deltaflux.ops.delta_rule.kernel_arguments import (
 from deltaflux.ops.delta_rule.portable import pairs
 from deltaflux.ops.delta_rule.portable.config import BLOCK, choose_gradient_config, working_dtype
 from deltaflux.ops.delta_rule.portable.prepared import saved_rows
-from deltaflux.ops.delta_rule.problem import Problem, Scan
+from deltaflux.ops.delta_rule.problem import GateParts, Problem, Scan
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 from deltaflux.runtime.sequences import count_blocks
@@ -242,38 +242,46 @@ def triton_chunk_gradients(
         )
 
 
+def _new_vectors(problem: Problem, count: int) -> Tensor:
+    batch, tokens, heads, _ = problem.v.shape
+    blocks = count_blocks(problem.cu_seqlens, batch, tokens, BLOCK)
+    return problem.v.new_empty(blocks, heads, count, BLOCK, dtype=torch.float32)
+
+
+def new_parts(problem: Problem, gpu: Gpu) -> GateParts:
+    terms = 1 + _KINDS.value * -(-problem.k.shape[3] // choose_gradient_config(problem, gpu).keys)
+    return GateParts(_new_vectors(problem, terms), _new_vectors(problem, 1))
+
+
 def plan(
-    problem: Problem, forward: Scan, reverse: Scan, grad_q: Tensor, grad_k: Tensor, gpu: Gpu
-) -> tuple[list[Launch], GateParts]:
-    (batch, tokens, heads, _), (_, _, key_heads, keys) = problem.v.shape, problem.k.shape
-    config, blocks = choose_gradient_config(problem, gpu), count_blocks(problem.cu_seqlens, batch, tokens, BLOCK)
-    terms = 1 + _KINDS.value * -(-keys // config.keys)
-    vectors, g_parts, beta_parts = (
-        grad_q.new_empty(blocks, heads, n, BLOCK, dtype=torch.float32) for n in (pairs.VECTORS.value, terms, 1)
-    )
-    matrices = grad_q.new_empty(blocks, key_heads, 2, BLOCK, BLOCK, dtype=working_dtype(problem))
+    problem: Problem, forward: Scan, reverse: Scan, targets: Sequence[Tensor], parts: GateParts, gpu: Gpu
+) -> list[Launch]:
+    """`targets` are dq and dk."""
+    (_, tokens, key_heads, _), (blocks, heads, terms, _) = problem.k.shape, parts.g.shape
+    config, vectors = choose_gradient_config(problem, gpu), _new_vectors(problem, pairs.VECTORS.value)
+    matrices = problem.v.new_empty(blocks, key_heads, 2, BLOCK, BLOCK, dtype=working_dtype(problem))
     inputs = (*strided_rows(problem.q), *strided_rows(problem.k), *strided_rows(reverse.v))
     shared, units = (
-        (*inputs, forward.solved, reverse.solved, matrices, vectors, g_parts),
+        (*inputs, forward.solved, reverse.solved, matrices, vectors, parts.g),
         (unit_of(problem.k), unit_of(reverse.v)),
     )
     gates = gate_arguments(problem)
     within = Launch(
         pairs.triton_chunk_pairs,
         programs=blocks * key_heads,
-        arguments=(*shared, beta_parts, problem.sequences, *gates),
+        arguments=(*shared, parts.beta, problem.sequences, *gates),
         constants=(*shared_constants(problem)[:4], *units, terms, config.step, config.precision),
         warps=config.warps,
         stages=config.stages,
-        scratch=(matrices, vectors, g_parts, beta_parts),
+        scratch=(matrices, vectors),
     )
     counts = (problem.sequences, forward.edges, reverse.edges, tokens, heads, heads // key_heads)
     across = Launch(
         triton_chunk_gradients,
         programs=2 * blocks * key_heads,
-        arguments=(*shared, forward.states, reverse.states, grad_q, grad_k, gates[4], *counts),
+        arguments=(*shared, forward.states, reverse.states, *targets, gates[4], *counts),
         constants=(*shared_constants(problem)[:3], *units, terms, config.keys, config.step, config.precision),
         warps=config.warps,
         stages=config.stages,
     )
-    return [within, across], GateParts(g_parts, beta_parts)
+    return [within, across]

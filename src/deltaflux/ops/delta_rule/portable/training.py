@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from deltaflux.ops.delta_rule.kernel_arguments import GateParts, new_states
+from deltaflux.ops.delta_rule.kernel_arguments import new_states
 from deltaflux.ops.delta_rule.portable import gradients, scan
 from deltaflux.ops.delta_rule.portable.config import BLOCK, working_dtype
-from deltaflux.ops.delta_rule.problem import Gradients, Problem, Scan
+from deltaflux.ops.delta_rule.problem import GateParts, Problem, Scan
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 
@@ -22,10 +22,21 @@ def plan_forward(problem: Problem, forward: Scan, saved: Sequence[Tensor], gpu: 
     return scan.plan_scan(problem, forward, gpu, every)
 
 
+new_parts = gradients.new_parts
+
+
 def plan_backward(
-    problem: Problem, forward: Scan, reverse: Scan, saved: Sequence[Tensor], targets: Gradients, gpu: Gpu, every: bool
-) -> tuple[list[Launch], GateParts]:
+    problem: Problem,
+    forward: Scan,
+    reverse: Scan,
+    saved: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    parts: GateParts,
+    gpu: Gpu,
+    every: bool,
+) -> list[Launch]:
+    """`targets` are dq and dk."""
     z, states = new_saved(problem._replace(initial_state=reverse.initial_state), gpu)
     reverse = reverse._replace(solved=z, states=states)
-    (*launches, last), parts = gradients.plan(problem, forward, reverse, targets.q, targets.k, gpu)
-    return [*scan.plan_scan(problem, reverse, gpu, every), *launches, last._replace(scratch=(z, states))], parts
+    *launches, last = gradients.plan(problem, forward, reverse, targets, parts, gpu)
+    return [*scan.plan_scan(problem, reverse, gpu, every), *launches, last._replace(scratch=(z, states))]
