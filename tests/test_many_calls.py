@@ -34,6 +34,7 @@ def _rule(backend, trains):
 def _around_the_rule():
     x, weight = torch.randn(1, MOST_TOKENS, 128, device=DEVICE).bfloat16(), torch.randn(128, 4, device=DEVICE)
     A, rates = -torch.eye(64, device=DEVICE), torch.zeros(128, device=DEVICE)
+    deltaflux.ssm_scan(A[:1, None] + 0, A, A + 0, A + 0)  # One token has a kernel of its own, compiled on first use.
 
     def call(offsets):
         y, _ = deltaflux.causal_conv1d(x[:, : offsets[-1]], weight, cu_seqlens=torch.tensor(offsets, device=DEVICE))
