@@ -61,7 +61,7 @@ def after_cuts(problem: Problem, gpu: Gpu, cuts: int) -> Config:
 def _work(problem: Problem, reverse: bool) -> float:
     """The time on one SM for a chunk of every head. The gradient kernel takes the SMs that the reverse scan leaves."""
     (_, _, heads, values), config = problem.v.shape, widest(problem)
-    return heads * (config.slices(values) * config.cost + reverse * values / 128 * _GRADIENT_COST)
+    return heads * (config.slices(values) * config.cost + (values / 128 * _GRADIENT_COST if reverse else 0.0))
 
 
 def _reverse_cut_limit(problem: Problem, gpu: Gpu) -> int:
