@@ -160,6 +160,8 @@ def assert_fails_on_the_device(statement, message):
 
 @pytest.mark.parametrize("offsets", [(0, 90, 50), (0, 50, 10**6)], ids=["decreasing", "past-the-end"])
 def test_bad_offsets_fail_a_device_assertion(variant, backend, offsets):
+    if variant in ("hopper-wide", "hopper-cut"):
+        pytest.skip("a forced schedule does not reach another process")
     form = "recurrent" if variant == "triton-recurrent" else "chunk"
     call = f"{form}_gated_delta_rule(**Case(offsets={offsets}).inputs(), backend={backend!r})"
     assert_fails_on_the_device(call, "cu_seqlens must not decrease")
