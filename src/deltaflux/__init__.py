@@ -18,7 +18,7 @@ from deltaflux.ops.stages.api import chunk_cumsum, chunk_fwd_h, chunk_fwd_o, chu
 from deltaflux.ops.warmup import warmup
 from deltaflux.runtime.pools import Checkpoints, Slots
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Checkpoints",
     "DecodeCache",
