@@ -85,4 +85,5 @@ def test_only_few_long_chains_are_cut(scan, heads, lengths, invariant, cuts):
 @pytest.mark.usefixtures("scan")
 def test_the_tiles_take_no_memory():
     inputs = make_inputs(Shape(16, 32, (4096,) * 8), "raw", BF16, DEVICE)
+    rule(**inputs)  # The first call also plans the cuts that it compiles.
     assert memory(lambda: rule(**inputs))[1] <= 16 * inputs["g"].numel()

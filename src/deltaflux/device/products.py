@@ -54,6 +54,15 @@ def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b, for a loop. Outside bfloat16 the sum stays out of the tensor cores, so each product is waited for.
+
+    Otherwise, on Hopper, Triton 3.6 lets a product with an operand in registers run into the next iteration.
+    """
+    return total + product(a, b, PRECISION) if PRECISION == "bf16" else tl.fma(product(a, b, PRECISION), 1.0, total)
+
+
+@triton.jit
 def weighted_sum(weights: tl.tensor, x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`product` for float32 weights. A float16 x stays narrow: each row of weights is scaled into float16's range."""
     if x.dtype == tl.float16 and PRECISION != "split":

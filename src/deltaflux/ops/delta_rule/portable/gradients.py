@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deltaflux.device.gates import through_norm
-from deltaflux.device.products import product
+from deltaflux.device.products import accumulate
 from deltaflux.device.rows import Head, dense_head, load_tile, store_tile, strided_head
 from deltaflux.device.sequences import locate_block
 from deltaflux.device.states import saved_slot
@@ -33,7 +33,7 @@ from deltaflux.ops.delta_rule.portable.config import BLOCK, choose_gradient_conf
 from deltaflux.ops.delta_rule.portable.prepared import saved_rows
 from deltaflux.ops.delta_rule.problem import GateParts, Problem, Scan
 from deltaflux.runtime.devices import Gpu
-from deltaflux.runtime.launch import Launch
+from deltaflux.runtime.launch import Launch, dense_and_aligned
 from deltaflux.runtime.sequences import count_blocks
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -52,6 +52,7 @@ class _Block(NamedTuple):
     z: Head
     state: Head  # These two have a row for each key column.
     grad_state: Head
+    ends: tl.tuple  # None, or whether the block is its whole sequence, and then the caller's own S and D.
     matrices: tl.tensor
     vectors: tl.tensor
     g_parts: tl.tensor
@@ -79,7 +80,7 @@ def _add_local(
     for first in range(0, _BLOCK, STEP):
         inner = tl.arange(0, STEP) + first
         left = load_tile(rows, inner, token, _BLOCK, True) if TRANSPOSED else load_tile(rows, token, inner, _BLOCK)
-        total += product(left, load_tile(x, inner, key, K), PRECISION)
+        total = accumulate(total, left, load_tile(x, inner, key, K), PRECISION)
     return total
 
 
@@ -90,7 +91,8 @@ def _times_state(
     total = tl.zeros([_BLOCK, key.shape[0]], tl.float32)
     for first in range(0, V, STEP):
         value = tl.arange(0, STEP) + first
-        total += product(load_tile(x, tl.arange(0, _BLOCK), value, V), load_tile(state, key, value, V, True), PRECISION)
+        left = load_tile(x, tl.arange(0, _BLOCK), value, V)
+        total = accumulate(total, left, load_tile(state, key, value, V, True), PRECISION)
     return total
 
 
@@ -100,7 +102,8 @@ def _kept(state: Head, gradient: Head, key: tl.tensor, V: tl.constexpr, STEP: tl
     total = 0.0
     for first in range(0, V, STEP):
         value = tl.arange(0, STEP) + first
-        total += tl.sum(load_tile(state, key, value, V).to(tl.float32) * load_tile(gradient, key, value, V))
+        rows = load_tile(state, key, value, V).to(tl.float32)
+        total += tl.sum(rows * load_tile(gradient, key, value, V).to(tl.float32))
     return total
 
 
@@ -126,6 +129,9 @@ def _gradient(
         if not FOR_K:
             for head in range(x.group):
                 kept = _kept(_moved(x.state, head * K * V), _moved(x.grad_state, head * K * V), key, V, STEP)
+                if x.ends is not None:  # noqa: SIM102
+                    if x.ends[0]:  # This one sum is then most of every dg, and it can cancel, so it is not rounded.
+                        kept = _kept(_moved(x.ends[1], head * K * V), _moved(x.ends[2], head * K * V), key, V, 16)
                 kept *= tl.load(x.vectors + (head * pairs.VECTORS + pairs.DECAY) * _BLOCK)
                 tl.store(shares + (head * TERMS + pairs.DECAY) * _BLOCK + token, kept)
         gradient = _add_local(gradient, x.matrices + FOR_K * _BLOCK * _BLOCK, x.k, key, K, STEP, PRECISION, False)
@@ -189,6 +195,8 @@ def triton_chunk_gradients(
     g_parts: tl.tensor,
     states: tl.tensor,
     grad_states: tl.tensor,
+    initial_state: tl.tensor,
+    grad_final_state: tl.tensor,
     grad_q: tl.tensor,
     grad_k: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -218,6 +226,10 @@ def triton_chunk_gradients(
     gradient_slot = saved_slot(gradient_edges, sequence, (batch, start, length), tokens, first + _BLOCK, _BLOCK)
     span, sizes, head = (batch, start + first, length - first), (tokens, heads), key_head * group
     place = block.to(tl.int64) * heads + head
+    ends = None
+    if initial_state is not None:  # The two have one layout, and either does for the sum of their products.
+        entering = saved_rows(initial_state, sequence, heads, head, K, V)
+        ends = length <= _BLOCK, entering, saved_rows(grad_final_state, sequence, heads, head, K, V)
     x = _Block(
         strided_head(q, (q_batch, q_token, q_head), span, key_head, K_UNIT),
         strided_head(k, (k_batch, k_token, k_head), span, key_head, K_UNIT),
@@ -227,6 +239,7 @@ def triton_chunk_gradients(
         dense_head(z, sizes, span, head, V),
         saved_rows(states, state_slot, heads, head, K, V),
         saved_rows(grad_states, gradient_slot, heads, head, K, V),
+        ends,
         matrices + number.to(tl.int64) * (2 * _BLOCK * _BLOCK),
         vectors + place * (pairs.VECTORS * _BLOCK),
         g_parts + place * (TERMS * _BLOCK),
@@ -276,10 +289,12 @@ def plan(
         scratch=(matrices, vectors),
     )
     counts = (problem.sequences, forward.edges, reverse.edges, tokens, heads, heads // key_heads)
+    unrounded = config.precision == "bf16" and forward.edges and reverse.edges
+    ends = [dense_and_aligned(scan.initial_state) if unrounded else None for scan in (forward, reverse)]
     across = Launch(
         triton_chunk_gradients,
         programs=2 * blocks * key_heads,
-        arguments=(*shared, forward.states, reverse.states, *targets, gates[4], *counts),
+        arguments=(*shared, forward.states, reverse.states, *ends, *targets, gates[4], *counts),
         constants=(*shared_constants(problem)[:3], *units, terms, config.keys, config.step, config.precision),
         warps=config.warps,
         stages=config.stages,

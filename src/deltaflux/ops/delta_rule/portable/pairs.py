@@ -5,7 +5,7 @@ import triton.language as tl
 
 from deltaflux.device.gates import activate_gates, head_gates, inverse_norm, load_gates
 from deltaflux.device.planes import add_product, to_planes
-from deltaflux.device.products import operand, product
+from deltaflux.device.products import accumulate, operand
 from deltaflux.device.rows import dense_head, load_tile, row_squares, strided_head
 from deltaflux.device.sequences import locate_block
 from deltaflux.ops.delta_rule.kernel_arguments import STRIDES, VARYING
@@ -18,14 +18,20 @@ READ, RECALL, WRITE, DECAY, QUERY, KEY, VECTORS = map(tl.constexpr, range(7))
 
 
 @triton.jit
-def _crossing(paths: tl.tensor) -> tl.tensor:
-    """For each token t, the sum of the entries that have one index before t and the other not."""
+def _crossing(paths: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """For each token t, the sum of the entries that have one index before t and the other not.
+
+    On similar keys they cancel, so for float32 a third plane brings them to 24 bits.
+    """
     index = tl.arange(0, _BLOCK)
     before = index[:, None] < index[None, :]
     planes, zeros = to_planes(paths, "bf16x2"), tl.zeros_like(paths)
-    earlier = add_product(zeros, planes, (tl.where(before, 1.0, 0.0).to(tl.bfloat16),))
-    later = add_product(zeros, planes, (tl.where(before, 0.0, 1.0).to(tl.bfloat16),))
-    return tl.sum(tl.where(before, later, earlier), 0)
+    early, late = tl.where(before, 1.0, 0.0).to(tl.bfloat16), tl.where(before, 0.0, 1.0).to(tl.bfloat16)
+    earlier, later = zeros, zeros
+    if PRECISE:
+        rest = (paths - planes[0].to(tl.float32) - planes[1].to(tl.float32)).to(tl.bfloat16)
+        earlier, later = tl.dot(rest, early), tl.dot(rest, late)
+    return tl.sum(tl.where(before, add_product(later, planes, (late,)), add_product(earlier, planes, (early,))), 0)
 
 
 @triton.jit(do_not_specialize=(*STRIDES, "sequences", *VARYING))
@@ -78,6 +84,7 @@ def triton_chunk_pairs(
 
     One square holds two triangles: F and Q K^T from the diagonal down, and E^T and K K^T above it.
     """
+    PRECISE: tl.constexpr = k.dtype.element_ty == tl.float32
     block, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
     _, batch, start, length, first = locate_block(cu_seqlens, block, sequences, tokens, _BLOCK)
     if first >= length:
@@ -92,8 +99,8 @@ def triton_chunk_pairs(
     for first_key in range(0, K, COLUMNS):
         columns = tl.arange(0, COLUMNS) + first_key
         tile = load_tile(keys, token, columns, K)
-        scores += product(load_tile(queries, token, columns, K), tile.T, PRECISION)
-        gram += product(tile, tile.T, PRECISION)
+        scores = accumulate(scores, load_tile(queries, token, columns, K), tile.T, PRECISION)
+        gram = accumulate(gram, tile, tile.T, PRECISION)
     products = tl.where(row >= column, scores, gram)
     query = tl.full([_BLOCK], 1.0, tl.float32)
     key = query
@@ -109,10 +116,10 @@ def triton_chunk_pairs(
         for first_value in range(0, V, COLUMNS):
             value = tl.arange(0, COLUMNS) + first_value
             solved = load_tile(dense_head(y, sizes, span, head, V), token, value, V)
-            e += product(solved, load_tile(dense_head(z, sizes, span, head, V), token, value, V, True), PRECISION)
-            f += product(load_tile(upstream, token, value, V), solved.T, PRECISION)
+            e = accumulate(e, solved, load_tile(dense_head(z, sizes, span, head, V), token, value, V, True), PRECISION)
+            f = accumulate(f, load_tile(upstream, token, value, V), solved.T, PRECISION)
         decay, strength = activate_gates(gates, decay, strength, token < length, A_log is not None, BETA_RANGE)
-        between, before, after, total = gate_sums(decay, k.dtype.element_ty == tl.float32)
+        between, before, after, total = gate_sums(decay, PRECISE)
         strength, read = strength * key, query * scale
         terms = tl.where(row >= column, f * read[:, None], -e * strength[:, None])
         terms *= tl.exp2(tl.where(row >= column, -between, between)) * strength[None, :]
@@ -120,7 +127,7 @@ def triton_chunk_pairs(
 
         number = block.to(tl.int64) * heads + head
         tl.store(beta_parts + number * _BLOCK + token, tl.sum(tl.where(row == column, e, 0.0), 1))
-        tl.store(g_parts + number * (TERMS * _BLOCK) + token, _crossing(terms * products))
+        tl.store(g_parts + number * (TERMS * _BLOCK) + token, _crossing(terms * products, PRECISE))
         since_start = tl.exp2(before)
         factors = since_start * read, -since_start * strength, tl.exp2(after) * strength, tl.exp2(total), query, key
         for i in tl.static_range(VECTORS):
