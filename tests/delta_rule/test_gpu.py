@@ -149,6 +149,16 @@ def test_the_default_is_the_fastest_back_end(dtype, keys, fastest):
     assert backends.choose(Problem(**Case(dtype=dtype, keys=keys).inputs())) == expected
 
 
+@pytest.mark.parametrize("lengths", [(8192,), (3011, 17, 1290, 640, 2203, 1, 777, 253)], ids=["one", "ragged"])
+def test_thousands_of_calls_back_to_back(lengths):
+    """Overlapping launches on a full GPU show races at the start and the end of a program."""
+    inputs = make_inputs(Shape(16, 32, lengths), "mixed", BF16, DEVICE)
+    first = chunk_gated_delta_rule(**inputs)
+    for _ in range(3000):
+        last = chunk_gated_delta_rule(**inputs)
+    assert_same_bits(last, first)
+
+
 def assert_fails_on_the_device(statement, message):
     """A failed assertion ends the CUDA context, so it gets a process of its own."""
     program = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import torch; from cases import *\n"

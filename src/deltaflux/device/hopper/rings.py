@@ -7,7 +7,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 @gluon.jit
 def make_ring(DEPTH: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A step completes when ARRIVALS partitions have arrived; a TMA `expect` counts as one."""
+    """A step completes when ARRIVALS partitions have arrived; a TMA `expect` counts as one.
+
+    Never make a ring that is not used. The compiler gives its memory to other data, which the hardware can later
+    overwrite with its own copy of the barrier.
+    """
     ring = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(DEPTH):
         mbarrier.init(ring.index(i), count=ARRIVALS)

@@ -48,7 +48,7 @@ class Buffers(NamedTuple):
     cleared: gl.shared_memory_descriptor  # Only for the short chunk.
     ready: gl.shared_memory_descriptor
     inverted: gl.shared_memory_descriptor
-    queried: gl.shared_memory_descriptor  # In training: every scan role has read q.
+    queried: gl.tuple  # One ring where Y is saved: every scan role has read q.
     done: gl.shared_memory_descriptor
 
 
@@ -59,6 +59,7 @@ def allocate_buffers(
     DEPTHS: gl.constexpr,
     SCANS: gl.constexpr,
     SAVING: gl.constexpr,
+    REVERSE: gl.constexpr,
 ) -> Buffers:
     """DEPTHS are those of q, k and the vectors; of v; and of T and P."""
     STAGES: gl.constexpr = DEPTHS[0]
@@ -84,7 +85,7 @@ def allocate_buffers(
         make_ring(1, 1),
         make_ring(STAGES, 2),
         make_ring(STAGES, 1),
-        make_ring(STAGES if SAVING else 1, SCANS),
+        (make_ring(STAGES, SCANS),) if SAVING and not REVERSE else (),
         make_ring(STAGES, SCANS),
     )
 

@@ -146,7 +146,7 @@ def hopper_chunk_scan(
             sequence = gl.load(order + unit, volatile=True)
             later_sequence = gl.load(order + later_sequence, volatile=True)
     own = cuts_of(cu_seqlens, sequence, tokens, spacing, longest)
-    buffers = allocate_buffers(k.dtype, k.block_type.shape[3], DEPTHS, SCANS, states is not None)
+    buffers = allocate_buffers(k.dtype, k.block_type.shape[3], DEPTHS, SCANS, states is not None, REVERSE)
     fence_async_shared()
     rank, opens = unit + 1 - own.first, by_cut == 0
     piece = gl.where(opens, own.count if REVERSE else 0, rank + (1 if SUMMARY or not REVERSE else 0))

@@ -130,7 +130,7 @@ def forward_step(
     read = _columns(vectors.read, step)
     y = warpgroup_mma(residual, inverse, zero, use_acc=False, is_async=True)
     if saving is not None:
-        mbarrier.arrive(slot(buffers.queried, step))
+        mbarrier.arrive(slot(buffers.queried[0], step))
     o, state = o * read, scale_rows(state, decay)
     y, residual = warpgroup_mma_wait(0, deps=[y, residual])
     write = _columns(vectors.write, step)
@@ -145,7 +145,7 @@ def forward_step(
     update, unit = _narrow(y * write, least * decay, dtype, STATE)
     state = warpgroup_mma(update, slot(buffers.k, step), scale_rows(state, _reciprocal(unit)), is_async=True)
     if saving is not None:
-        await_step(buffers.queried, step)
+        await_step(buffers.queried[0], step)
         solved_slot(buffers, step, PART).permute((1, 0)).store(rounded(y, dtype))
     o, mixed = warpgroup_mma_wait(1, deps=[o, mixed])
     if HALF:
