@@ -85,9 +85,12 @@ def test_bits_repeat_beside_a_busy_stream(run, backend, shape):
 
 @large
 @pytest.mark.parametrize(
-    ("shape", "limit"), [(Shape(16, 32, (8192,)), 0), (Shape(2, 8, (32768,)), 17 * 2**20)], ids=str
+    ("shape", "limit"),
+    [(Shape(16, 48, (8192,)), 0), (Shape(16, 32, (8192,)), 17 * 2**20), (Shape(2, 8, (32768,)), 17 * 2**20)],
+    ids=str,
 )
 def test_kernels_store_nothing_per_chunk(shape, limit):
+    """Only a sequence that is cut takes scratch: a state and a map for each SM."""
     inputs = make_inputs(shape, "raw", BF16, DEVICE)
     assert memory(lambda: chunk_gated_delta_rule(**inputs))[1] <= limit
 
