@@ -77,12 +77,12 @@ layouts = st.one_of(
 
 def laid_out(data, inputs):
     """The same values, with a layout drawn for each tensor."""
-    return {name: data.draw(layouts, name)(x) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    return {name: data.draw(layouts, label=name)(x) if torch.is_tensor(x) else x for name, x in inputs.items()}
 
 
 def with_laid_out_gradients(data, function):
     """The function, whose results get their gradients in a drawn layout."""
-    layout = data.draw(layouts, "gradients")
+    layout = data.draw(layouts, label="gradients")
 
     def hooked(**inputs):
         results = function(**inputs)

@@ -26,7 +26,7 @@ leading_axes = st.lists(st.integers(1, 40 if ON_GPU else 5), min_size=1, max_siz
 
 
 def draw_random(data):
-    generator = torch.Generator().manual_seed(data.draw(seeds, "seed"))
+    generator = torch.Generator().manual_seed(data.draw(seeds, label="seed"))
     return lambda dtype, *shape: None if dtype is None else torch.randn(shape, generator=generator).to(DEVICE, dtype)
 
 
@@ -52,14 +52,14 @@ conv_kinds = each_kind(
 
 
 def draw_conv(data, kinds, packed):
-    channels, width, spare, dtype, weight, bias, activation = data.draw(kinds, "kind")
+    channels, width, spare, dtype, weight, bias, activation = data.draw(kinds, label="kind")
     random, offsets = draw_random(data), None
     if packed:
-        tokens, offsets = data.draw(packings(MOST_TOKENS), "packing").values()
+        tokens, offsets = data.draw(packings(MOST_TOKENS), label="packing").values()
         batch, sequences, offsets = 1, len(offsets) - 1, torch.tensor(offsets, device=DEVICE)
     else:
-        batch = sequences = data.draw(st.integers(1, 3), "batch")
-        tokens = data.draw(lengths(MOST_TOKENS // batch), "tokens")
+        batch = sequences = data.draw(st.integers(1, 3), label="batch")
+        tokens = data.draw(lengths(MOST_TOKENS // batch), label="tokens")
     return {
         "x": random(dtype, batch, tokens, channels),
         "weight": random(weight, channels, width),
@@ -82,7 +82,7 @@ def test_convolution(backend, kinds, data):  # noqa: F811
 @given(st.data())
 def test_splitting_a_convolution_anywhere_changes_nothing(backend, kinds, data):  # noqa: F811
     inputs = draw_conv(data, kinds, packed=False)
-    first, rest = inputs["x"].tensor_split([data.draw(lengths(inputs["x"].shape[1]), "cut")], 1)
+    first, rest = inputs["x"].tensor_split([data.draw(lengths(inputs["x"].shape[1]), label="cut")], 1)
     y, state = causal_conv1d(**inputs | {"x": first}, backend=backend)
     update = laid_out(data, {"x": rest, "state": state}) | {x: inputs[x] for x in ("weight", "bias", "activation")}
     y = torch.cat([y, causal_conv1d_update(**update, backend=backend)], 1)
@@ -107,10 +107,10 @@ def test_a_packed_convolution_equals_running_alone(backend, kinds, data):  # noq
 )
 @given(st.data())
 def test_norm(backend, kinds, data):  # noqa: F811
-    width, x, gate, weight, activation = data.draw(kinds, "kind")
-    random, shape = draw_random(data), (*data.draw(leading_axes, "rows"), width)
+    width, x, gate, weight, activation = data.draw(kinds, label="kind")
+    random, shape = draw_random(data), (*data.draw(leading_axes, label="rows"), width)
     inputs = {"x": random(x, *shape), "gate": random(gate, *shape), "weight": random(weight, width)}
-    inputs |= {"activation": activation, "eps": data.draw(st.sampled_from([1e-6, 0.0, 0.5]), "eps")}
+    inputs |= {"activation": activation, "eps": data.draw(st.sampled_from([1e-6, 0.0, 0.5]), label="eps")}
     assert_right(data, partial(gated_rms_norm, backend=backend), reference.gated_rms_norm, inputs)
 
 
@@ -121,8 +121,8 @@ def test_norm(backend, kinds, data):  # noqa: F811
 )
 @given(st.data())
 def test_gates(portable_backend, kinds, data):
-    heads, a, b, A_log, dt_bias = data.draw(kinds, "kind")
-    random, shape = draw_random(data), (*data.draw(leading_axes, "rows"), heads)
+    heads, a, b, A_log, dt_bias = data.draw(kinds, label="kind")
+    random, shape = draw_random(data), (*data.draw(leading_axes, label="rows"), heads)
     inputs = {"a": random(a, *shape), "b": random(b, *shape)}
     inputs |= {"A_log": random(A_log, heads), "dt_bias": random(dt_bias, heads)}
     assert_right(data, partial(gated_delta_gates, backend=portable_backend), reference.gated_delta_gates, inputs)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from deltaflux.bench.jobs.delta_rule import PREFILL_SHAPES
 from deltaflux.bench.timing import memory
 from deltaflux.ops.delta_rule import backends
 from deltaflux.ops.delta_rule.problem import Problem
+from deltaflux.runtime.devices import describe_gpu
 from deltaflux.runtime.dispatch import why_unusable
 from large import large
 
@@ -84,15 +86,18 @@ def test_bits_repeat_beside_a_busy_stream(run, backend, shape):
 
 
 @large
+@pytest.mark.parametrize(("name", "per_token", "per_processor"), [("hopper", 0, 2**17), ("triton", 21, 3 * 2**16)])
 @pytest.mark.parametrize(
-    ("shape", "limit"),
-    [(Shape(16, 48, (8192,)), 0), (Shape(16, 32, (8192,)), 17 * 2**20), (Shape(2, 8, (32768,)), 17 * 2**20)],
-    ids=str,
+    ("shape", "cut"), [(Shape(16, 48, (8192,)), False), (Shape(16, 32, (8192,)), True), (Shape(2, 8, (32768,)), True)]
 )
-def test_kernels_store_nothing_per_chunk(shape, limit):
-    """Only a sequence that is cut takes scratch: a state and a map for each SM."""
+def test_kernels_store_no_state_per_chunk(shape, cut, name, per_token, per_processor):
+    """A sequence that is cut takes a map and some states for each processor. `per_token` is for each head."""
+    if reason := why_unusable(name, DEVICE):
+        pytest.skip(reason)
     inputs = make_inputs(shape, "raw", BF16, DEVICE)
-    assert memory(lambda: chunk_gated_delta_rule(**inputs))[1] <= limit
+    call = partial(chunk_gated_delta_rule, **inputs, backend=name)
+    call()
+    assert memory(call)[1] <= per_token * inputs["g"].numel() + cut * per_processor * describe_gpu(DEVICE).processors
 
 
 @pytest.mark.parametrize("layout", ["v-first", "k-first"])

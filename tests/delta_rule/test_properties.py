@@ -68,23 +68,25 @@ def backend(request):
 
 
 def draw_inputs(data, kinds, backend, least=0):
-    case, most = data.draw(kinds, "kind"), data.draw(st.sampled_from([200, MOST_TOKENS]))
+    case, most = data.draw(kinds, label="kind"), data.draw(st.sampled_from([200, MOST_TOKENS]))
     if ON_GPU and (reason := backends.LIMITS[backend](Problem(**replace(case, edit=None, tokens=1).inputs()))):
         pytest.skip(reason)
     if case.offsets is None:
-        batch = data.draw(st.integers(1, 3), "batch")
-        rows = {"batch": batch, "tokens": data.draw(lengths(most // batch, least), "tokens")}
+        batch = data.draw(st.integers(1, 3), label="batch")
+        rows = {"batch": batch, "tokens": data.draw(lengths(most // batch, least), label="tokens")}
     else:
-        rows = data.draw(packings(most, least), "packing")
+        rows = data.draw(packings(most, least), label="packing")
     key_heads, group = data.draw(st.tuples(st.integers(1, 5 if ON_GPU else 2), st.integers(1, 4 if ON_GPU else 2)))
-    return replace(case, key_heads=key_heads, heads=key_heads * group, **rows).inputs(seed=data.draw(seeds, "seed"))
+    return replace(case, key_heads=key_heads, heads=key_heads * group, **rows).inputs(
+        seed=data.draw(seeds, label="seed")
+    )
 
 
 def draw_form(data, backend, inputs):
     """Token by token, the interpreter takes only short calls."""
     slow = backend == "triton" and not ON_GPU and inputs["g"].numel() > 100
     forms = [chunk_gated_delta_rule] + [recurrent_gated_delta_rule] * (backend != "hopper" and not slow)
-    return partial(data.draw(st.sampled_from(forms), "form"), backend=backend)
+    return partial(data.draw(st.sampled_from(forms), label="form"), backend=backend)
 
 
 def assert_right(result, inputs):
@@ -140,7 +142,7 @@ def test_gradients(backend, kinds, data):
 def test_splitting_anywhere_changes_nothing(backend, kinds, data):
     inputs = draw_inputs(data, kinds, backend)
     whole, state, o = spans(inputs), inputs["initial_state"], torch.zeros_like(inputs["v"])
-    cuts = [start + data.draw(lengths(end - start), "cut") for _, start, end in whole]
+    cuts = [start + data.draw(lengths(end - start), label="cut") for _, start, end in whole]
     cuts = cuts if "cu_seqlens" in inputs else cuts[:1] * len(cuts)
     heads = [(row, start, cut) for (row, start, _), cut in zip(whole, cuts, strict=True)]
     tails = [(row, cut, end) for (row, _, end), cut in zip(whole, cuts, strict=True)]
@@ -165,7 +167,7 @@ def test_packing_equals_running_alone(backend, kinds, data):
 def test_nothing_outside_a_sequence_changes_its_bits(backend, kinds, data):
     inputs = draw_inputs(data, kinds, backend)
     rule, poison = draw_form(data, backend, inputs), data.draw(st.sampled_from([torch.nan, torch.inf, 1e4]))
-    n, (_, start, end) = data.draw(st.sampled_from([*enumerate(spans(inputs))]), "sequence")
+    n, (_, start, end) = data.draw(st.sampled_from([*enumerate(spans(inputs))]), label="sequence")
     clean = rule(**inputs)
     for name in PER_TOKEN:
         inputs[name][:, :start] = inputs[name][:, end:] = poison

@@ -81,13 +81,16 @@ def test_no_tokens(prefill, offsets):
     assert_prefills(prefill, inputs | {"state_indices": slots}, pages)
 
 
-@pytest.mark.parametrize("kind", ["strided", "unaligned", "over v"])
+@pytest.mark.parametrize("kind", ["strided", "unaligned", "over v", "within v"])
 def test_any_output_buffer(prefill, kind):
     inputs, _ = pooled(DENSE, slots=4)
     v, state = inputs["v"], inputs["state"].clone()
     expected = prefill(**inputs | {"state": state})
     buffer = v.new_empty(2 * v.numel())
-    out = {"strided": buffer[::2].view(v.shape), "unaligned": buffer[1:][: v.numel()].view(v.shape), "over v": v}[kind]
+    if kind.endswith(" v"):
+        inputs["v"] = buffer[: v.numel()].view(v.shape).copy_(v)
+    start = {"unaligned": 1, "over v": 0, "within v": v[0].numel()}.get(kind)
+    out = (buffer[::2] if kind == "strided" else buffer[start:][: v.numel()]).view(v.shape)
     assert prefill(**inputs, out=out) is out
     assert_same_bits((out, inputs["state"]), (expected, state))
 

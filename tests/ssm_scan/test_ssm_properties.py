@@ -29,7 +29,7 @@ def draw_inputs(data, kinds):
         "delta_t": st.sampled_from([0.1, 1e-3, 0.5]),
         "seed": seeds,
     }
-    return make(**data.draw(kinds, "kind"), **data.draw(st.fixed_dictionaries(choices)))
+    return make(**data.draw(kinds, label="kind"), **data.draw(st.fixed_dictionaries(choices)))
 
 
 @any_kind
@@ -43,7 +43,7 @@ def test_results_and_gradients(backend, kinds, data):  # noqa: F811
 @given(st.data())
 def test_splitting_anywhere_changes_nothing(backend, kinds, data):  # noqa: F811
     inputs = draw_inputs(data, kinds)
-    cuts = data.draw(st.lists(lengths(inputs["u"].shape[1]), min_size=1, max_size=3).map(sorted), "cuts")
+    cuts = data.draw(st.lists(lengths(inputs["u"].shape[1]), min_size=1, max_size=3).map(sorted), label="cuts")
     state, outputs = inputs["initial_state"], []
     for u in inputs["u"].tensor_split(cuts, 1):
         y, state = ssm_scan(**inputs | {"u": u, "initial_state": state}, backend=backend)

@@ -24,9 +24,9 @@ sizes = st.integers(12, 72)
 def test_each_stage(backend, kinds, data):
     if reason := why_unusable(backend, DEVICE):
         pytest.skip(reason)
-    case, most = data.draw(kinds, "kind"), 700 if ON_GPU else 140
+    case, most = data.draw(kinds, label="kind"), 700 if ON_GPU else 140
     dense = st.fixed_dictionaries({"batch": st.integers(1, 2), "tokens": lengths(most // 2)})
-    rows = data.draw(dense if case.offsets is None else packings(most), "rows")
-    x = laid_out(data, prepare(replace(case, **rows), seed=data.draw(seeds, "seed")))
+    rows = data.draw(dense if case.offsets is None else packings(most), label="rows")
+    x = laid_out(data, prepare(replace(case, **rows), seed=data.draw(seeds, label="seed")))
     for stage in ["chunk_fwd_h"] if backend == "hopper" else RESULTS:
         assert_stage_right(stage, x, backend)

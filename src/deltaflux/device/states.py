@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from deltaflux.device.rows import Head, dense_head
+from deltaflux.device.products import product
+from deltaflux.device.rows import Head, dense_head, load_tile
 
 
 @triton.jit
@@ -42,6 +43,28 @@ def saved_state(
 ) -> Head:
     """One of the [slots, V, HV, K] saved states, with a row for each value column. Slot -1 has no rows."""
     return dense_head(states, (V, heads), (slot, 0, tl.where(slot < 0, 0, V)), head, K)
+
+
+@triton.jit
+def mapped_rows(
+    before: Head,
+    matrix: Head,
+    added: Head,
+    row: tl.tensor,
+    key: tl.tensor,
+    K: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Some rows of S M + N, with M read as it is or transposed. All three are float32, with rows of K columns."""
+    state = load_tile(added, row, key, K)
+    for first in range(0, K, DEPTH):
+        inner = tl.arange(0, DEPTH) + first
+        block = load_tile(matrix, key, inner, K, True) if TRANSPOSED else load_tile(matrix, inner, key, K)
+        # A plain sum would join the product, which truncates.
+        state = tl.fma(product(load_tile(before, row, inner, K), block, PRECISION), 1.0, state)
+    return state
 
 
 @triton.jit

@@ -134,9 +134,9 @@ def prefill(inputs: Fields, options: Fields) -> tuple[Tensor, Tensor | None]:
     """`run`, for an `out` that may not suit the chunked kernels: they need a dense one, and use it as scratch."""
     out = inputs[TENSORS - 1]
     if isinstance(out, Tensor):
-        start, size = out.data_ptr(), out.nbytes
-        overlaps = any([isinstance(x, Tensor) and 0 <= x.data_ptr() - start < size for x in inputs[:5]])
-        if overlaps or start % 16 or not out.is_contiguous():
+        storage = out.untyped_storage().data_ptr()
+        shared = any([isinstance(x, Tensor) and x.untyped_storage().data_ptr() == storage for x in inputs[:5]])
+        if shared or out.data_ptr() % 16 or not out.is_contiguous():
             check(Problem.of(inputs, options))
             return out.copy_(run((*inputs[: TENSORS - 1], None, *inputs[TENSORS:]), options)[0]), None
     return run(inputs, options)

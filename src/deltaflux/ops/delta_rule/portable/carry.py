@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deltaflux.device.products import product
-from deltaflux.device.rows import Head, load_tile, store_tile
+from deltaflux.device.rows import Head, store_tile
+from deltaflux.device.states import mapped_rows
 from deltaflux.runtime.devices import Gpu
 from deltaflux.runtime.launch import Launch
 
@@ -46,15 +46,9 @@ def triton_carry(
     states += (batch * states_batch + head * states_head) * K
     for n in tl.range(0, turns, num_stages=1):
         turn = turns - 1 - n if REVERSE else n
-        before, matrix = (
-            Head(states + (turn + REVERSE) * states_turn * K, K, rows),
-            Head(maps + turn * maps_turn * K, K, K),
-        )
-        state = load_tile(Head(steps + turn * steps_turn * K, K, V), row, key, K)
-        for first in tl.range(0, K, DEPTH, num_stages=1):
-            inner = tl.arange(0, DEPTH) + first
-            block = load_tile(matrix, key, inner, K, True) if REVERSE else load_tile(matrix, inner, key, K)
-            state = tl.fma(product(load_tile(before, row, inner, K), block, PRECISION), 1.0, state)
+        before = Head(states + (turn + REVERSE) * states_turn * K, K, rows)
+        matrix, added = Head(maps + turn * maps_turn * K, K, K), Head(steps + turn * steps_turn * K, K, V)
+        state = mapped_rows(before, matrix, added, row, key, K, DEPTH, PRECISION, REVERSE)
         tl.debug_barrier()  # The state passes through memory, where it may replace the one before.
         store_tile(Head(states + (turn + 1 - REVERSE) * states_turn * K, K, rows), row, key, state, K)
         tl.debug_barrier()
@@ -64,17 +58,11 @@ def plan(steps: Tensor, maps: Tensor, states: Tensor, reverse: bool, gpu: Gpu) -
     (batch, turns, heads, values, keys), rows = steps.shape, states.shape[3]
     width = max(1 << (keys - 1).bit_length(), 16)
     tensors = [value for x in (steps, maps, states) for value in (x, *[stride // keys for stride in x.stride()[:3]])]
+    depth = min(width, (2**12 if gpu.amd else 2**13) // width)
     return Launch(
         triton_carry,
         programs=batch * heads * -(-rows // _ROWS.value),
         arguments=(*tensors, turns, heads, rows),
-        constants=(
-            keys,
-            values,
-            width,
-            min(width, (2**12 if gpu.amd else 2**13) // width),
-            "ieee" if gpu.amd else "split",
-            reverse,
-        ),
+        constants=(keys, values, width, depth, "ieee" if gpu.amd else "split", reverse),
         warps=8,
     )

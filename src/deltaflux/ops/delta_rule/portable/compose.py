@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deltaflux.device.products import product
-from deltaflux.device.rows import Head, load_tile, store_tile
+from deltaflux.device.rows import Head, store_tile
 from deltaflux.device.segments import cuts_of, sequence_of
+from deltaflux.device.states import mapped_rows
 from deltaflux.ops.delta_rule.portable.config import Schedule
 from deltaflux.ops.delta_rule.problem import Problem
 from deltaflux.runtime.devices import Gpu
@@ -58,12 +58,7 @@ def triton_compose(
         before = cut_rows(carried, (here + (1 if REVERSE else -1), heads, head), STATE, K, V)
         matrix = cut_rows(carried, (here, heads, head), MAP, K, V)
         after = cut_rows(carried, (here, heads, head), STATE, K, V)
-        state = load_tile(after, value, key, K)
-        for first in range(0, K, DEPTH):
-            inner = tl.arange(0, DEPTH) + first
-            term = product(load_tile(before, value, inner, K), load_tile(matrix, inner, key, K), PRECISION)
-            state = tl.fma(term, 1.0, state)  # A plain sum would join the product, which truncates.
-        store_tile(after, value, key, state, K)
+        store_tile(after, value, key, mapped_rows(before, matrix, after, value, key, K, DEPTH, PRECISION, False), K)
         tl.debug_barrier()
 
 
