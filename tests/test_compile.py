@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -32,18 +33,21 @@ _MALLOC = {"tcache_count": 30000, "mxfast": 0, "trim_threshold": 2 * 10**9, "top
 TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in (_MALLOC | {"hugetlb": 1}).items())
 
 
+def _output(triton, *arguments, **variables):
+    """Of a Python program that uses this Triton, and not its interpreter."""
+    if not triton:
+        pytest.importorskip("triton")
+    path = os.pathsep.join(filter(None, (triton, str(TOOL.parent), os.environ.get("PYTHONPATH"))))
+    environment = {"GLIBC_TUNABLES": TUNABLES, **os.environ, "PYTHONPATH": path, "TRITON_INTERPRET": "0", **variables}
+    process = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("target", "triton", "only"), RUNS, ids=lambda text: Path(text).name or "any")
 def test_every_configuration_compiles(target, triton, only, tmp_path):
-    if not triton:
-        pytest.importorskip("triton")
-    path = os.pathsep.join(filter(None, (triton, os.environ.get("PYTHONPATH"))))
-    environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    environment.setdefault("GLIBC_TUNABLES", TUNABLES)
-    command = [sys.executable, TOOL, target, "--only", only, "--json"]
-    process = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    reports = json.loads(process.stdout)
+    reports = _output(triton, TOOL, target, "--only", only, "--json", TRITON_CACHE_DIR=str(tmp_path))
 
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     kernels = set(re.findall(r"^def ((?:triton|hopper)_\w+|guard_offsets)\(", source, re.MULTILINE))
@@ -56,3 +60,21 @@ def test_every_configuration_compiles(target, triton, only, tmp_path):
         assert report["setmaxnreg"] == report["warp_specialised"], name
         # A spilled accumulator takes more than this; a few spilled addresses do not.
         assert report["spill_bytes"] <= 1024, name
+
+
+_KEYS = """
+import json, sys, inspect_kernels, triton.language as tl
+from deltaflux.runtime.launch import source_key
+kernels = [x.kernel for x in inspect_kernels.launches("sm_90a").values()][::int(sys.argv[1])]
+keys = {x.__name__: source_key(x) for x in kernels}
+used = {(x.__name__, name, repr(value)) for x in kernels for (name, _), (value, _) in x.used_global_vals.items()
+        if isinstance(value, tl.constexpr)}
+print(json.dumps([keys, sorted(used)]))
+"""
+
+
+def test_a_kernel_has_the_same_cache_key_in_any_process():
+    (keys, constants), (other_keys, _) = (_output(OLDEST, "-c", _KEYS, step) for step in ("1", "-1"))
+    assert keys == other_keys
+    # Triton 3.6 orders a kernel's constants of one name by the addresses of their modules.
+    assert [first for first, second in pairwise(constants) if first[:2] == second[:2]] == []

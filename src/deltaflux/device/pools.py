@@ -13,7 +13,7 @@ from deltaflux.device.states import state_pointers
 from deltaflux.runtime.pools import CHECKPOINT_STEP
 
 NEVER = tl.constexpr(2**31 - 1)
-STEP = tl.constexpr(CHECKPOINT_STEP)
+CHECKPOINT_UNIT = tl.constexpr(CHECKPOINT_STEP)
 
 
 class Route(NamedTuple):
@@ -61,7 +61,7 @@ def next_checkpoint(stops: tl.tuple, sequence: tl.tensor, cursor: tl.tensor, aft
     token, row = sequence * 0 + NEVER, sequence.to(tl.int64)
     while (cursor < stops[2]) & (token == NEVER):
         wanted, row = load_checkpoint(stops, sequence * stops[2] + cursor)
-        usable = (wanted > after) & (wanted < NEVER) & (wanted % STEP == 0) & (row >= 0) & (row < stops[3])
+        usable = (wanted > after) & (wanted < NEVER) & (wanted % CHECKPOINT_UNIT == 0) & (row >= 0) & (row < stops[3])
         token = tl.where(usable, wanted, NEVER).to(tl.int32)
         cursor += 1
     return Checkpoint(token, row, cursor)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from deltaflux.device.pools import STEP, find_route, load_checkpoint
+from deltaflux.device.pools import CHECKPOINT_UNIT, find_route, load_checkpoint
 from deltaflux.device.sequences import offsets_are_valid, sequence_bounds
 from deltaflux.runtime.launch import Launch
 from deltaflux.runtime.sequences import BAD_OFFSETS, BAD_ROWS, BAD_SLOTS, BAD_STOPS
@@ -102,7 +102,8 @@ def _guard_stops(
         place = tl.minimum(first + tl.arange(0, _BLOCK), sequences * count - 1)
         token, row = load_checkpoint(stops, place)
         earlier, _ = load_checkpoint(stops, tl.maximum(place - 1, 0))
-        inside = (token > 0) & (token <= sequence_bounds(cu_seqlens, place // count, tokens)[2]) & (token % STEP == 0)
+        length = sequence_bounds(cu_seqlens, place // count, tokens)[2]
+        inside = (token > 0) & (token <= length) & (token % CHECKPOINT_UNIT == 0)
         unused = (token == 0) | find_route(slots, place // count).padding
         tl.device_assert(unused | (inside & ((place % count == 0) | ((earlier > 0) & (earlier < token)))), _BAD_STOPS)
         tl.device_assert(unused | (row < stops[3]), _BAD_ROWS)

@@ -6,14 +6,34 @@ and every pointer that may be unaligned, in `do_not_specialize`, and give each i
 
 import math
 from collections.abc import Callable, Sequence
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+from triton.runtime.jit import JITCallable
 
 _INTERPRET = triton.knobs.runtime.interpret
 _kept: dict[tuple[Any, ...], Any] = {}
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*[_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
+
+
+def source_key(function: Any) -> str:
+    """Triton's hash of a function, taken after those of its callees.
+
+    In Triton 3.6 it depends on which of them were hashed before, so a new process would miss the cache on disk.
+    """
+    if function.hash is None:
+        names, scope = _names_in(function.fn.__code__), function.__globals__
+        modules = [vars(x) for x in map(scope.get, names) if isinstance(x, ModuleType)]
+        for callee in (place.get(name) for place in (scope, *modules) for name in names):
+            if isinstance(callee, JITCallable) and callee is not function:
+                source_key(callee)
+    return str(function.cache_key)
 
 
 class Launch(NamedTuple):
@@ -34,6 +54,7 @@ class Launch(NamedTuple):
 
     def compile(self) -> Any:
         """Compile for the active Triton target."""
+        source_key(self.kernel)
         return self.kernel.warmup(
             *self.arguments,
             *self.constants,
