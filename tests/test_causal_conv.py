@@ -129,7 +129,7 @@ def test_opcheck(backend):  # noqa: F811
     leaves = [tensor.clone().requires_grad_() for tensor in (x, weight, bias, state)]
     torch.library.opcheck(torch.ops.deltaflux.causal_conv1d.default, (*leaves, offsets, "silu", True, backend))
     update = Update(x, weight, bias, state[:1], out=torch.zeros_like(x), backend=backend)
-    torch.library.opcheck(torch.ops.deltaflux.causal_conv1d_update.default, tuple(update))
+    torch.library.opcheck(torch.ops.deltaflux.pooled_causal_conv1d_update.default, tuple(update))
 
 
 def test_float64_and_wide_filters_go_through_torch():

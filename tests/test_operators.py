@@ -1,6 +1,7 @@
-"""`torch.library.opcheck` on every registered operator, with the arguments that real calls give it."""
+"""Every registered operator passes `torch.library.opcheck` on real arguments, and released ones stay callable."""
 
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from calls import CALLS, SIZES, Call
-from cases import BF16
+from cases import BF16, assert_same_bits
 from deltaflux import DecodeCache, Drafts, commit_drafts
 from deltaflux.ops.causal_conv.split import causal_conv1d_split
 
@@ -20,7 +21,12 @@ def _speculate(state, state_indices, **tokens):
     commit_drafts(cache.flush(), accepted, Drafts(slots=state_indices[:, None] - 1), state_indices=state_indices)
 
 
+def _stored_update(x, state, weight, bias, state_indices):
+    return torch.ops.deltaflux.causal_conv1d_update(x, weight, bias, state, state_indices, "silu", None)
+
+
 ALL_CALLS = CALLS | {
+    "stored-update": CALLS["conv-update"]._replace(function=_stored_update),
     "conv-split": Call(partial(causal_conv1d_split, keys=8), "x=BTD weight=DW bias=D cu_seqlens=+"),
     "drafts": CALLS["decode"]._replace(function=_speculate),
 }
@@ -71,3 +77,16 @@ def test_opcheck(name):
         torch.Tensor, lambda x: x.detach().requires_grad_(trains and x.is_floating_point()), arguments
     )
     assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
+
+
+def test_operators_that_a_saved_program_may_hold_keep_their_arguments():
+    for line in Path(__file__).with_name("released_operators.txt").read_text(encoding="utf-8").splitlines():
+        released = torch._C.parse_schema(line)
+        operator = getattr(torch.ops.deltaflux, released.name.removeprefix("deltaflux::")).default
+        assert operator._schema.is_backward_compatible_with(released), line
+
+
+def test_the_stored_update_is_the_public_one():
+    stored, public = (CALLS["conv-update"].tensors() for _ in range(2))
+    assert_same_bits(_stored_update(**stored), CALLS["conv-update"].function(**public))
+    assert_same_bits(stored, public)

@@ -1,5 +1,8 @@
 """The public functions of the causal convolution."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from deltaflux.ops.causal_conv import backends, split  # noqa: F401  An exported program may need its operator.
@@ -70,3 +73,18 @@ def causal_conv1d_update(
     read, write, fresh, padding = as_slots(state_indices) if drafts is None else own_slots(state_indices)
     tensors = (x, weight, bias, state, cu_seqlens, read, write, fresh, *draft_fields(drafts, state), None)
     return _update(tensors, (drafts is not None, padding, activation, backend))  # type: ignore[no-any-return]
+
+
+@torch.library.custom_op(
+    "deltaflux::causal_conv1d_update",
+    mutates_args=("state",),
+    schema="(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, Tensor? state_indices, str? activation, "
+    "str? backend) -> Tensor",
+)
+def _stored_update(*fields: Any) -> Tensor:
+    """The operator in programs that `torch.export` saved with version 0.2."""
+    x, weight, bias, state, slots, activation, backend = fields
+    return causal_conv1d_update(x, state, weight, bias, activation=activation, state_indices=slots, backend=backend)
+
+
+_stored_update.register_fake(lambda x, *others: x.new_empty(x.shape))

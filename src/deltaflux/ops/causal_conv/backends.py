@@ -98,7 +98,7 @@ OPERATION = Operation(
 )
 
 UPDATE = InPlace(
-    name="causal_conv1d_update",
+    name="pooled_causal_conv1d_update",
     schema="Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, Tensor? cu_seqlens, Tensor? state_indices, "
     f"Tensor? write_indices, Tensor? fresh, {SCHEMA}, Tensor(b!) out, bool drafting, SymInt padding, str? activation, "
     "str? backend",
